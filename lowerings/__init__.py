@@ -1,0 +1,1 @@
+"""From a function on one parameter to C++ or Triton source for a whole table of parameters."""

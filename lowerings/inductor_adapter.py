@@ -1,0 +1,71 @@
+"""Traces a function and runs Inductor's decompositions and lowerings on it. Uses private torch APIs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.lowering import lowerings
+from torch._inductor.virtualized import V, ops
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .program import LoweringError, Value
+from .recorder import Recorder
+
+
+def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    """Returns `function` as a graph of decomposed ATen ops that mutates nothing."""
+    functional = torch.func.functionalize(function, remove="mutations_and_views")
+    return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
+
+
+def _as_pointwise(value: Value, example: torch.Tensor) -> Any:
+    return ir.Pointwise.create(
+        device=example.device,
+        dtype=value.dtype,
+        inner_fn=lambda index: ops.placeholder(value),
+        ranges=[sympy.Integer(size) for size in example.shape],
+    )
+
+
+_RECORDED_AS_IS = (
+    torch.ops.aten.copy,
+    torch.ops.aten.full,
+    torch.ops.aten.scalar_tensor,
+    torch.ops.prims.convert_element_type,
+)
+_IDENTITIES = (torch.ops.aten.alias_copy, torch.ops.aten.detach_copy, torch.ops.aten.lift_fresh_copy)
+
+
+def _lower_node(node: torch.fx.Node, known: dict[torch.fx.Node, Value]) -> Value:
+    target: Any = node.target
+    packet = getattr(target, "overloadpacket", None)
+    if packet in _IDENTITIES:
+        return known[node.all_input_nodes[0]]
+    elementwise = packet in _RECORDED_AS_IS or torch.Tag.pointwise in getattr(target, "tags", ())
+    if not elementwise or target not in lowerings:
+        raise LoweringError(f"{target} is not an elementwise op")
+    args, kwargs = torch.fx.node.map_arg(
+        (node.args, node.kwargs), lambda arg: _as_pointwise(known[arg], arg.meta["val"])
+    )
+    with V.graph.set_current_node(node), V.set_current_node(node):
+        result = lowerings[target](*args, **kwargs)
+    lowered = result.make_loader()([sympy.Integer(0)] * len(result.get_size()))
+    return getattr(lowered, "value", lowered)
+
+
+def lower(module: torch.fx.GraphModule, arguments: Sequence[Value], recorder: Recorder) -> list[Value]:
+    """Replays the graph's loop body on `recorder` and returns its results."""
+    known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    handler: Any = recorder
+    with V.set_graph_handler(GraphLowering(module, example_inputs=[])), V.set_ops_handler(handler):
+        for node in module.graph.nodes:
+            if node.op == "call_function":
+                known[node] = _lower_node(node, known)
+            elif node.op == "get_attr":
+                raise LoweringError("it uses a tensor that is neither a parameter, a gradient nor state")
+    results: Any = module.graph.output_node().args[0]
+    return [known[node] for node in results]

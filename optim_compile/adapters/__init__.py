@@ -1,0 +1,1 @@
+"""The only modules of this folder tree that use private torch APIs."""

@@ -1,0 +1,108 @@
+"""Private APIs of eager torch. Nothing here imports Dynamo, Inductor or Triton."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.optim import Optimizer
+from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# torch.optim deletes its attribute for this module.
+_base: Any = importlib.import_module("torch.optim.optimizer")
+_HOOK_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+bump_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
+profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+foreach_devices = _get_foreach_kernels_supported_devices
+
+
+def capturable_devices() -> list[str]:
+    return _base._get_capturable_supported_devices()
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that other tensors have these types, dtypes, devices, sizes, strides and view bits.
+
+    It holds no reference to the tensors, and fails on a tensor that is passed twice.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Whether the bytes at `data_ptr()` are the tensor's values and no subclass alters its ops."""
+    kind: Any = type(tensor)
+    if kind is not Tensor and kind is not torch.nn.Parameter:
+        function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+        standard = (torch._C._disabled_torch_function_impl, vars(Tensor)["__torch_function__"].__func__)
+        if function not in standard or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return False
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+        and not torch._is_functional_tensor(tensor)
+        and not tensor._is_zerotensor()
+    )
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _base._global_optimizer_pre_hooks
+        or _base._global_optimizer_post_hooks
+    )
+
+
+def without_hooks(step: Any) -> Any:
+    """A class's `step` as it was written, before torch wrapped it to run hooks."""
+    while getattr(step, "__code__", None) is _HOOK_WRAPPER:
+        step = step.__wrapped__
+    return step
+
+
+_step_codes: list[CodeType] = []
+
+
+def copy_of_step(step: Any, cls: type) -> Any:
+    """A `step` for one class, marked so that neither torch nor a scheduler wraps it.
+
+    Dynamo cannot trace a scheduler's wrapper. It also counts recompiles for each code object, so
+    classes that shared one would reach its limit together.
+    """
+    _step_codes.append(step.__code__.replace(co_name=f"{cls.__name__}_step_{len(_step_codes)}"))
+    own: Any = FunctionType(_step_codes[-1], step.__globals__, "step")
+    own.__qualname__, own.__doc__ = f"{cls.__qualname__}.step", step.__doc__
+    own.hooked = own._wrapped_by_lr_sched = True
+    return own
+
+
+def is_step_code(code: CodeType | None) -> bool:
+    return code in _step_codes
+
+
+def is_scheduler_wrapper(step: Any) -> bool:
+    code = getattr(step, "__code__", None)
+    return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
+
+
+def constant_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def never_traced(function: Function) -> Function:
+    """`torch.compiler.disable`, with Dynamo imported at the first call."""
+    lazy: Any = torch._disable_dynamo
+    return lazy(function)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

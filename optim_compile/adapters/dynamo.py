@@ -1,0 +1,72 @@
+"""Private APIs of Dynamo. Importing this imports Dynamo, as constructing any torch optimizer does."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import VariableBuilder
+
+_GRAD_MODE_SWITCH = torch._C._set_grad_enabled
+
+
+def trace_as_plain_object(cls: type) -> None:
+    """Keeps Dynamo's special treatment of optimizers from this one class.
+
+    That treatment guards on the optimizer's id and on every parameter's address, and writes
+    `capturable=True` into the user's groups.
+    """
+    builder: Any = VariableBuilder
+    for trace_numpy in (False, True):
+        builder._type_dispatch_impl(trace_numpy)[cls] = builder.wrap_user_defined
+
+
+class Trace:
+    """The function that Dynamo is tracing right now."""
+
+    def __init__(self) -> None:
+        self._translator: Any = InstructionTranslator.current_tx()
+        self._output = self._translator.output
+
+    @property
+    def root_code(self) -> CodeType:
+        return self._translator.f_code
+
+    @property
+    def notes(self) -> dict[Any, Any]:
+        """Survives a restart, and ends with this compilation."""
+        return vars(self._translator.speculation_log).setdefault("optim_compile_notes", {})
+
+    def count_ops(self) -> int:
+        calls = (node for node in self._output.graph.nodes if node.op.startswith("call_"))
+        return sum(node.target is not _GRAD_MODE_SWITCH for node in calls)
+
+    def input_tensors(self) -> list[torch.Tensor]:
+        examples = (argument.example for argument in self._output.graphargs)
+        return [example for example in examples if isinstance(example, torch.Tensor)]
+
+    def has_read(self, container: object) -> bool:
+        return container in self._output.side_effects
+
+    def has_changed(self, thing: object) -> bool:
+        """Whether there is a write that Dynamo holds back until the graph has run."""
+        effects = self._output.side_effects
+        return thing in effects and effects.is_modified(effects[thing])
+
+    def has_set(self, thing: object, *attributes: str) -> bool:
+        effects = self._output.side_effects
+        return thing in effects and any(
+            effects.has_pending_mutation_of_attr(effects[thing], a) for a in attributes
+        )
+
+    def restart_at_end_if(self, learned_more: Callable[[], bool]) -> None:
+        """Asks once the whole function has been seen, and traces it again on a yes."""
+
+        def finalize(graph: object) -> None:
+            if learned_more():
+                self._translator.speculation_log.clear()  # the next pass takes other branches
+                raise RestartAnalysis(restart_reason="the optimizer step must declare more of its tensors")
+
+        self._output.add_graph_finalizer(finalize)

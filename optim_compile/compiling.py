@@ -1,0 +1,102 @@
+"""`compile`: turns an optimizer's step into a kernel, in place."""
+
+import warnings
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from . import optimizers
+from .adapters import core
+from .errors import FallbackError, FallbackWarning
+from .rule import Rule
+from .runtime.engine import Options
+from .runtime.kernels import BACKENDS
+from .stepping import RuleStep
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+_STOCK_RULES: dict[type, Rule] = {
+    getattr(torch.optim, name): getattr(optimizers, name).rule
+    for name in optimizers.__all__
+    if hasattr(torch.optim, name)
+}
+
+
+def rule_of(cls: type[Optimizer]) -> Rule | None:
+    """The rule that does exactly what the class's own step does, if we have one."""
+    if issubclass(cls, RuleStep):
+        return cls.rule
+    stock: Any = next((base for base in cls.__mro__ if base in _STOCK_RULES), None)
+    if stock is None or core.without_hooks(cls.step) is not core.without_hooks(stock.step):
+        return None
+    return _STOCK_RULES[stock] if getattr(cls, "_init_group", None) is stock._init_group else None
+
+
+def _blank(base: type[Optimizer], options: Options) -> Optimizer:
+    """Pickles name this function and `Options`."""
+    cls: Any = _compiled_class(base, options)
+    return cls.__new__(cls)
+
+
+@cache
+def _compiled_class(base: type[Optimizer], options: Options) -> type:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (base, options), self.__getstate__()
+
+    namespace = {
+        "rule": rule_of(base),
+        "_compile_options": options,
+        "_uncompiled": base,
+        "__reduce_ex__": reduce,
+        "__doc__": base.__doc__,
+        "__module__": __name__,
+    }
+    return type(base.__name__, (base,) if issubclass(base, RuleStep) else (RuleStep, base), namespace)
+
+
+def _change_class(optimizer: Any, cls: type) -> None:
+    unstarted = optimizer._runtime.unstarted if isinstance(optimizer, RuleStep) else {}
+    optimizer.__class__ = cls
+    optimizer._attach_runtime()
+    optimizer._runtime.unstarted = unstarted
+    if optimizer._runs_hooks:
+        vars(optimizer).pop("step", None)  # a scheduler's wrapper, bound to the old step
+
+
+def compile(
+    optimizer: AnyOptimizer, *, strict: bool = False, backend: Literal["cpp", "triton"] | None = None
+) -> AnyOptimizer:
+    """Makes `optimizer.step` run as a generated kernel, and returns the same optimizer.
+
+    With `strict`, a step that would run any parameter eagerly raises `FallbackError` instead.
+    `backend` defaults to C++ for CPU tensors and Triton for CUDA tensors; "triton" runs CPU tensors
+    in Triton's interpreter, which is for tests.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"compile() takes a torch.optim.Optimizer instance, not {optimizer!r}")
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {sorted(BACKENDS)} or None, not {backend!r}")
+    base = vars(type(optimizer)).get("_uncompiled", type(optimizer))
+    own_step = vars(optimizer).get("step")
+    if rule_of(base) is None:
+        reason = "there is no rule for its step"
+    elif optimizer.defaults.get("differentiable"):
+        reason = "a kernel cannot be differentiated, and it has differentiable=True"
+    elif own_step is not None and not _is_only_scheduler_wrapper(own_step, type(optimizer)):
+        reason = "something has replaced `step` on this instance; compile it before that"
+    else:
+        _change_class(optimizer, _compiled_class(base, Options(strict, backend)))
+        return optimizer
+    message = f"{base.__name__} stays eager: {reason}"
+    if strict:
+        raise FallbackError(message)
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+    return optimizer
+
+
+def _is_only_scheduler_wrapper(step: Any, cls: type[Optimizer]) -> bool:
+    return core.is_scheduler_wrapper(step) and core.without_hooks(step.__wrapped__) is core.without_hooks(
+        cls.step
+    )

@@ -1,0 +1,1 @@
+"""The step as one custom op in a `torch.compile` graph."""

@@ -1,0 +1,97 @@
+"""The custom ops, and what they do when a compiled graph runs."""
+
+import ast
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.handle import optimizer_of
+from ..work import Work
+
+
+class Layout(NamedTuple):
+    """What the tensors of `update_given` are. It travels in the graph as its `repr`."""
+
+    group_sizes: list[int]
+    active: list[int]  # the parameters with a gradient
+    states: list[tuple[int, list[str], bool]]  # (parameter, keys, just created)
+    scalars: list[tuple[int, str]]  # (group, key)
+    flags: list[tuple[int, str, Any]]  # (group, key, value)
+    has_grad_scale: bool
+    has_found_inf: bool
+
+
+@lru_cache(maxsize=256)
+def _parse(text: str) -> Layout:
+    return Layout(*ast.literal_eval(text))
+
+
+def _step(handle: Tensor) -> None:
+    """The whole step, hooks included."""
+    optimizer_of(handle)._step_untraced((), {}, compiled=True)
+
+
+def _update(handle: Tensor) -> None:
+    """The update alone, for a graph that holds nothing else."""
+    optimizer = optimizer_of(handle)
+    optimizer._runtime.engine.step(Work.of(optimizer, optimizer._runtime.unstarted))
+
+
+def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
+    return items if len(items) == length else (items + [filler] * length)[:length]
+
+
+def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], layout_text: str) -> None:
+    """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
+    optimizer, layout = optimizer_of(handle), _parse(layout_text)
+    work = Work.of(optimizer, optimizer._runtime.unstarted)
+    next_written, next_read = iter(written).__next__, iter(read).__next__
+
+    # The function may have added groups or parameters, which the optimizer does not have yet.
+    count, work.group_sizes = sum(layout.group_sizes), layout.group_sizes
+    work.groups = _fit([dict(group) for group in work.groups], len(layout.group_sizes), None)
+    work.groups = [group or {} for group in work.groups]
+    work.params, work.grads = _fit(list(work.params), count, work.params[0]), [None] * count
+    work.states = _fit(work.states, count, None)
+    for index in layout.active:
+        work.params[index] = next_written()
+        work.grads[index] = next_written() if layout.has_grad_scale else next_read()
+    for group, key in layout.scalars:
+        work.groups[group][key] = (next_read(), next_read()) if key in optimizer.rule.pairs else next_read()
+    for group, key, value in layout.flags:
+        work.groups[group][key] = value
+    work.grad_scale = next_read() if layout.has_grad_scale else None
+    work.found_inf = next_read() if layout.has_found_inf else None
+
+    given = []
+    for index, keys, is_created in layout.states:
+        tensors = {key: next_written() for key in keys}
+        own, work.states[index] = work.states[index], dict(tensors)
+        if is_created or id(own) in work.unstarted:
+            work.unstarted[id(work.states[index])] = work.states[index]
+        given.append((own, tensors, work.states[index]))
+    try:
+        optimizer._runtime.engine.step(work)
+    finally:
+        for own, tensors, state in given:
+            if work.unstarted.pop(id(state), None) is None:
+                work.unstarted.pop(id(own), None)
+            for key, tensor in tensors.items():
+                if state[key] is not tensor:  # a counter that moved to the kernel's device
+                    tensor.copy_(state[key])
+
+
+_library = torch.library.Library("optim_compile", "FRAGMENT")
+# Each op claims to write its handle, which keeps it in the graph and in order.
+for _function, _arguments in (
+    (_step, ""),
+    (_update, ""),
+    (_update_given, ", Tensor(b!)[] written, Tensor[] read, str layout"),
+):
+    _name = _function.__name__.lstrip("_")
+    # A CUDA graph would replay the launch with the hyperparameters of the day it was captured.
+    _library.define(f"{_name}(Tensor(a!) handle{_arguments}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    _library.impl(_name, lambda *args: None, "Meta")

@@ -1,0 +1,76 @@
+"""The code that Dynamo traces in place of the update, when the step is part of a larger function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapters import core
+from ..slots import initial_state
+from . import ops  # noqa: F401  (registers the ops)
+from .declarations import declarations, needs_arguments
+
+
+@core.constant_while_tracing
+def _layout_text(*fields: Any) -> str:
+    return repr(fields)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    # A product keeps a changing float symbolic; `torch.scalar_tensor` would recompile for each value.
+    return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+def update_in_graph(optimizer: Any) -> None:
+    handle = optimizer._runtime.handle
+    if needs_arguments(handle):
+        with torch.no_grad():
+            _update_with_arguments(optimizer, handle)
+    else:
+        torch.ops.optim_compile.update(handle)
+
+
+def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
+    rule, groups = optimizer.rule, optimizer.param_groups
+    members = [(param, group) for group in groups for param in group["params"]]
+    active = [index for index, (param, _) in enumerate(members) if param.grad is not None]
+    with_state, settings = declarations(handle, active, len(groups))
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+
+    written: list[Tensor] = []
+    read: list[Tensor] = []
+    for index in active:
+        param = members[index][0]
+        written.append(param)
+        (read if grad_scale is None else written).append(param.grad)
+
+    scalars, flags = [], []
+    for group_index, key in settings:
+        value = groups[group_index].get(key, False)
+        if key in rule.pairs or key in rule.scalars:
+            scalars.append((group_index, key))
+            read += [_as_tensor(number) for number in (value if key in rule.pairs else [value])]
+        else:
+            flags.append((group_index, key, value))
+    read += [_as_tensor(value) for value in (grad_scale, found_inf) if value is not None]
+
+    states = []
+    for index in with_state:
+        param, group = members[index]
+        state = optimizer.state.get(param, {})
+        keys = [item.key for item in rule.state if state.get(item.key) is not None]
+        is_created = not keys
+        if is_created:
+            state = initial_state(rule, group, optimizer.defaults, param)
+            keys = list(state)
+            if keys:
+                optimizer.state[param].update(state)
+        if keys:
+            states.append((index, keys, is_created))
+            written += [state[key] for key in keys]
+
+    sizes = [len(group["params"]) for group in groups]
+    layout = _layout_text(
+        sizes, active, states, scalars, flags, grad_scale is not None, found_inf is not None
+    )
+    torch.ops.optim_compile.update_given(handle, written, read, layout)

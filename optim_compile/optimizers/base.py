@@ -1,0 +1,101 @@
+"""The base class of our optimizers: checks arguments and loads checkpoints."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ..rule import Counter
+from ..slots import make_counter
+from ..stepping import RuleStep
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+Number = float | Tensor
+Betas = tuple[Number, Number]
+
+_LABELS = {"lr": "learning rate", "eps": "epsilon value"}
+
+
+def arguments(frame_locals: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's hyperparameters, given its `locals()`."""
+    return {
+        name: value for name, value in frame_locals.items() if name not in ("self", "params", "__class__")
+    }
+
+
+def _require_one_element(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element")
+
+
+def require_non_negative(defaults: dict[str, Any], *names: str) -> None:
+    for name in names:
+        _require_one_element(name, defaults[name])
+        if not defaults[name] >= 0:
+            raise ValueError(f"Invalid {_LABELS.get(name, f'{name} value')}: {defaults[name]}")
+
+
+def require_betas(betas: Betas) -> None:
+    for index, beta in enumerate(betas):
+        _require_one_element(f"betas[{index}]", beta)
+        if not 0 <= beta < 1:
+            raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
+
+
+class RuleOptimizer(RuleStep):
+    """An optimizer whose for-loop, foreach and fused paths all come from its `rule`."""
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if defaults.get("fused"):
+            if defaults.get("differentiable"):
+                raise RuntimeError("`fused` does not support `differentiable`")
+            if defaults.get("foreach"):
+                raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+        super().__init__(params, defaults)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler leaves unscaling to us. It changes what trainers do, so only where torch has it too."""
+        return bool(self.defaults.get("fused"))
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_unfuse_complex_groups, prepend=True):
+            return super().state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        was_fused = [group.get("fused") for group in vars(self).get("param_groups", ())]
+        super().__setstate__(state)
+        # A checkpoint from another path must not silently turn the kernel off.
+        for group, fused in zip(self.param_groups, was_fused):
+            if fused:
+                group.update(fused=True, foreach=None)
+        for group in self.param_groups:
+            self._complete_group(group)
+            self._restore_counters(group)
+
+    def _complete_group(self, group: dict[str, Any]) -> None:
+        """An option that an older file lacks was off when that file was written."""
+        for name in ("foreach", "fused"):
+            group.setdefault(name, None)
+        for name in ("maximize", "differentiable", *self.rule.flags):
+            group.setdefault(name, False)
+        for name in self.rule.terms:
+            group.setdefault(name, 0)
+        if "capturable" in self.defaults:
+            group.setdefault("capturable", False)
+
+    def _restore_counters(self, group: dict[str, Any]) -> None:
+        counters = [item for item in self.rule.state if isinstance(item, Counter)]
+        for param in group["params"]:
+            state = self.state.get(param, {})
+            for counter in counters:
+                value = state.get(counter.key)
+                if isinstance(value, (int, float)):
+                    state[counter.key] = make_counter(counter, value, param, group)
+
+
+def _unfuse_complex_groups(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Torch's fused kernels refuse complex parameters, so it could not train on from such a checkpoint."""
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
+        if saved.get("fused") and any(param.is_complex() for param in group["params"]):
+            saved["fused"] = None

@@ -1,0 +1,21 @@
+"""Pieces that several rules share."""
+
+from typing import Any
+
+from ..rule import Elements, Hypers
+
+
+def with_l2(grad: Elements, param: Elements, h: Hypers) -> Elements:
+    return grad.add(param, alpha=h.weight_decay) if h.has_weight_decay else grad
+
+
+def apply_weight_decay(grad: Elements, param: Elements, h: Hypers) -> Elements:
+    """Shrinks the parameter if the decay is decoupled, and otherwise adds it to the gradient."""
+    if h.has_weight_decay and h.decoupled_weight_decay:
+        param.mul_(1 - h.lr * h.weight_decay)
+        return grad
+    return with_l2(grad, param, h)
+
+
+def average_square_(average: Elements, value: Elements, decay: Any) -> Elements:
+    return average.mul_(decay).addcmul_(value, value, value=1 - decay)

@@ -1,0 +1,101 @@
+"""Where tensors lie in memory, and whether a kernel may go through their addresses."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import add, le
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..adapters import core
+
+# Addresses below this are offsets into a storage that was freed.
+_NULL_PAGE = 4096
+_END_OF_MEMORY = 1 << 63
+NOWHERE = 1 << 62  # stands for a missing gradient: it overlaps nothing
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    owner: int
+    is_written: bool
+
+
+def byte_extent(tensor: Tensor) -> int:
+    """The distance from a tensor's first byte to just past its last."""
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
+
+
+def has_address(tensor: Tensor) -> bool:
+    return core.has_plain_storage(tensor) and not tensor.is_meta
+
+
+def fits_storage(tensor: Tensor) -> bool:
+    needed = byte_extent(tensor)
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return needed == 0 or start + needed <= tensor.untyped_storage().nbytes()
+
+
+def spans_of(tensors: Iterable[Tensor], owner: int, is_written: bool) -> list[Span]:
+    addressed = ((t.data_ptr(), byte_extent(t)) for t in tensors if has_address(t))
+    return [Span(start, start + size, owner, is_written) for start, size in addressed if size]
+
+
+def element_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The dimensions from innermost to outermost, or None if the elements have gaps or repeats.
+
+    Tensors of one shape and one order can be walked together as flat arrays.
+    """
+    if tensor.is_contiguous():
+        return ()
+    shape, strides = tensor.shape, tensor.stride()
+    order = sorted((dim for dim in range(len(shape)) if shape[dim] != 1), key=strides.__getitem__)
+    expected = 1
+    for dim in order:
+        if strides[dim] != expected:
+            return None
+        expected *= shape[dim]
+    return tuple(order)
+
+
+def _clusters(spans: Iterable[Span]) -> list[tuple[int, list[Span]]]:
+    """Runs of spans that overlap, each with the address where it ends."""
+    clusters: list[tuple[int, list[Span]]] = []
+    for span in sorted(spans):
+        if clusters and span.start < clusters[-1][0]:
+            end, members = clusters[-1]
+            members.append(span)
+            clusters[-1] = max(end, span.end), members
+        else:
+            clusters.append((span.end, [span]))
+    return clusters
+
+
+def overlapping_owners(spans: Iterable[Span]) -> set[int]:
+    clashes = (run for _, run in _clusters(spans) if len(run) > 1 and any(s.is_written for s in run))
+    return {span.owner for run in clashes for span in run}
+
+
+class WrittenMemory:
+    """What a step writes. Gradients move between steps, and are checked against it each time."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._edges = [0, _NULL_PAGE]
+        for end, run in _clusters(spans):
+            self._edges += run[0].start, end
+        # For each position among the edges, how far a range that starts there may reach.
+        self._reach = [-1 if index % 2 else edge for index, edge in enumerate([*self._edges, _END_OF_MEMORY])]
+
+    def avoids(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
+        reach = map(self._reach.__getitem__, map(bisect_right, repeat(self._edges), starts))
+        return all(map(le, map(add, starts, sizes), reach))
+
+
+def range_size(tensor: Tensor) -> int:
+    """The size to give `WrittenMemory.avoids`. An empty tensor may lie anywhere."""
+    return byte_extent(tensor) or -_END_OF_MEMORY
