@@ -11,6 +11,9 @@ from .rule import Counter, Group, Rule, Variant
 from .work import Work
 
 
+LAZY_VIEW = "it, its gradient or its state is a conjugate or negative view"
+
+
 @dataclass(slots=True, eq=False)
 class Slot:
     index: int
@@ -66,7 +69,7 @@ def lacks_state(variant: Variant, state: dict[str, Any] | None) -> bool:
 def _refuse_state(work: Work, slot: Slot, key: str, wanted: str) -> Exception:
     name, value = work.describe(slot.index), slot.state.get(key)
     if value is None:
-        return KeyError(f"the state of {name} has no {key!r}; was it saved with other options?")
+        return KeyError(f"the state of {name} has no `{key}`; was it saved with other options?")
     found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
     return RuntimeError(f"state {key!r} of {name} {found}, but must be {wanted}")
 
@@ -91,6 +94,8 @@ def check(work: Work, slot: Slot) -> None:
         slot.doubt = f"it is {dtype}"
     elif not param.is_contiguous() and is_expanded(param):
         slot.doubt = "it is an expanded view"
+    elif param.is_neg() or (dtype.is_complex and (param.is_conj() or grad.is_conj())):
+        slot.doubt = LAZY_VIEW
     if slot.is_new:
         return
     for key in slot.variant.counter_keys:
@@ -108,6 +113,8 @@ def check(work: Work, slot: Slot) -> None:
                 slot.doubt = f"its state {key!r} is sparse and its gradient is not"
         elif not buffer.is_contiguous() and is_expanded(buffer):
             slot.doubt = f"its state {key!r} is an expanded view"
+        elif buffer.is_neg() or (dtype.is_complex and buffer.is_conj()):
+            slot.doubt = LAZY_VIEW
 
 
 def is_expanded(tensor: Tensor) -> bool:

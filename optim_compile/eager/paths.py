@@ -10,23 +10,26 @@ from torch import Tensor
 
 from ..rule import Hypers, is_on_host
 from ..slots import Slot
-from .tensor_list import TensorList
+from .tensor_list import LoopList, TensorList
 
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _counter_value(counter: Tensor) -> Any:
-    """A number where that is free: scalar maths on numbers is quicker, and in float64."""
-    return counter.item() if is_on_host(counter) else counter
-
-
-def _update_tensors(slot: Slot, param: Tensor, grad: Tensor, buffers: dict[str, Any], hypers: Hypers) -> None:
-    state = SimpleNamespace(is_new=slot.is_new, **buffers)
-    values = state.__dict__
+def _update_tensors(slot: Slot, param: Any, grad: Any, buffers: dict[str, Any], hypers: Hypers) -> None:
+    counters, has_tensor_scalars = {}, hypers.has_tensors
     for key in slot.variant.counter_keys:
-        values[key] = _counter_value(slot.state[key])
+        counter = slot.state[key]
+        if is_on_host(counter):  # scalar maths on numbers is quicker, and in float64
+            counters[key] = counter.item()
+        else:
+            counters[key], has_tensor_scalars = counter, True
+    if has_tensor_scalars:
+        param, grad = LoopList([param]), LoopList([grad])
+        buffers = {key: LoopList([buffer]) for key, buffer in buffers.items()}
+    state = SimpleNamespace(is_new=slot.is_new, **counters, **buffers)
+    values = state.__dict__
     slot.variant.apply(param, grad, state, hypers)
     for key, buffer in buffers.items():
         if values[key] is not buffer:
@@ -58,14 +61,10 @@ def update_one(slot: Slot, hypers: Hypers) -> None:
             grad = grad.coalesce()
             return _update_copies(slot, tuple(grad.indices()), grad.values(), hypers)
     elif param.is_complex():
-        if _has_conjugate(slot):
+        if any(tensor.is_conj() for tensor in (grad, *slot.written())):
             return _update_copies(slot, ..., grad, hypers)
         param, grad, buffers = _real(param), _real(grad), {key: _real(b) for key, b in buffers.items()}
     _update_tensors(slot, param, grad, buffers, hypers)
-
-
-def _has_conjugate(slot: Slot) -> bool:
-    return any(tensor.is_conj() for tensor in (slot.grad, *slot.written()))
 
 
 def _update_list(slots: Sequence[Slot], counters: Sequence[Any], hypers: Hypers) -> None:
@@ -97,7 +96,7 @@ def update_lists(slots: Sequence[Slot], hypers: Hypers) -> None:
     lists = defaultdict(list)
     for slot in slots:
         param = slot.param
-        if slot.grad.is_sparse or (param.is_complex() and _has_conjugate(slot)):
+        if slot.grad.is_sparse:
             singles.append(slot)
             continue
         key: list[Any] = [param.device, param.dtype, slot.is_new]

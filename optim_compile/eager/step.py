@@ -1,7 +1,7 @@
 """An eager step: chooses a path for each group, and undoes a doubtful update that torch refuses."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
-from ..polyfills.mode import PolyfillMode
 from ..rule import Group, Rule, is_on_host
 from ..slots import Slot, commit, gather, is_expanded
 from ..work import Work
@@ -33,18 +32,12 @@ def _uses_lists(group: Group, slots: Sequence[Slot]) -> bool:
 
 def _update_group(group: Group, slots: Sequence[Slot], scalars: list[Any], in_order: bool) -> None:
     hypers = slots[0].variant.hypers(scalars)
+    hypers.has_tensors = any(isinstance(value, Tensor) for value in scalars)
     if not in_order and _uses_lists(group, slots):
         return update_lists(slots, hypers)
-    counter_keys = slots[0].variant.counter_keys
-    has_tensor_scalars = any(isinstance(value, Tensor) for value in scalars) or (
-        counter_keys and not all(is_on_host(slot.state[counter_keys[-1]]) for slot in slots)
-    )
-    with ExitStack() as contexts:
-        if has_tensor_scalars:
-            contexts.enter_context(PolyfillMode())
-        if torch.is_grad_enabled():
-            # Rules work in place, so autograd has to keep copies.
-            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved))
+    # Rules work in place, so autograd has to keep copies.
+    keep_copies = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
+    with keep_copies if torch.is_grad_enabled() else nullcontext():
         for slot in slots:
             update_one(slot, hypers)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..polyfills import foreach_ops, tensor_ops
+from ..polyfills import tensor_ops
 
 # Ops whose foreach form takes one 0-d tensor, and takes it on its fast path.
 _TAKE_A_TENSOR = ("mul", "mul_", "div", "div_")
@@ -16,6 +16,7 @@ _FALSE_FRIENDS = ("max", "norm")
 
 class TensorList:
     __slots__ = ("tensors",)
+    uses_foreach = True
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
@@ -30,7 +31,7 @@ class TensorList:
         def at(value: Any, index: int) -> Any:
             return value.tensors[index] if isinstance(value, TensorList) else value
 
-        return TensorList(
+        return type(self)(
             [
                 function(*[at(arg, index) for arg in args], **{k: at(v, index) for k, v in kwargs.items()})
                 for index in range(len(self.tensors))
@@ -44,21 +45,22 @@ class TensorList:
             return [value] * len(self.tensors)
         return value
 
+    def _suits_foreach(self, name: str, args: Sequence[Any]) -> bool:
+        if name in ("lerp", "lerp_") and getattr(args[1], "dtype", self.dtype) != self.dtype:
+            return False  # the foreach form wants weights in the list's own dtype, which would round them
+        return self.uses_foreach and name not in _FALSE_FRIENDS
+
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
         if any(isinstance(kwargs.get(key), (Tensor, TensorList)) for key in tensor_ops.SCALAR_KEYWORDS):
             return tensor_ops.BY_NAME[name](self, *args, **kwargs)
         if "alpha" in kwargs and not isinstance(args[0], (Tensor, TensorList)):
             return self._call(name, args[0] * kwargs["alpha"])
-        foreach = None if name in _FALSE_FRIENDS else getattr(torch, f"_foreach_{name}", None)
+        foreach = getattr(torch, f"_foreach_{name}", None) if self._suits_foreach(name, args) else None
         if foreach is None or not all(key in tensor_ops.SCALAR_KEYWORDS for key in kwargs):
             result = self._each(getattr(Tensor, name), (self, *args), kwargs).tensors
-        elif name == "lerp_" and _has_other_dtype(args[1], self.dtype):
-            # The foreach form wants its weights in the list's own dtype, which would round them.
-            weights = self._foreach_argument(name, args[1])
-            result = foreach_ops.foreach_lerp_(self.tensors, args[0].tensors, weights)
         else:
             result = foreach(self.tensors, *[self._foreach_argument(name, arg) for arg in args], **kwargs)
-        return self if name.endswith("_") else TensorList(result)
+        return self if name.endswith("_") else type(self)(result)
 
     def __getattr__(self, name: str) -> Callable[..., "TensorList"]:
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
@@ -85,11 +87,14 @@ class TensorList:
         return self.reciprocal().mul_(other)
 
     def __rpow__(self, base: Any) -> "TensorList":
-        return TensorList(torch._foreach_pow(self._foreach_argument("pow", base), list(self.tensors)))
+        return type(self)(torch._foreach_pow(self._foreach_argument("pow", base), list(self.tensors)))
 
 
-def _has_other_dtype(value: Any, dtype: torch.dtype) -> bool:
-    return isinstance(value, (Tensor, TensorList)) and value.dtype != dtype
+class LoopList(TensorList):
+    """Plain ops on each tensor. The for-loop path uses it for the polyfills, when scalars are tensors."""
+
+    __slots__ = ()
+    uses_foreach = False
 
 
 def _operator(name: str) -> Callable[..., TensorList]:

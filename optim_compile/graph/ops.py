@@ -1,6 +1,7 @@
 """The custom ops, and what they do when a compiled graph runs."""
 
 import ast
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Layout(NamedTuple):
     flags: list[tuple[int, str, Any]]  # (group, key, value)
     has_grad_scale: bool
     has_found_inf: bool
+    complex_written: list[int]
+    complex_read: list[int]
 
 
 @lru_cache(maxsize=256)
@@ -39,6 +42,13 @@ def _update(handle: Tensor) -> None:
     optimizer._runtime.engine.step(Work.of(optimizer, optimizer._runtime.unstarted))
 
 
+def _reader(tensors: list[Tensor], complex_positions: list[int]) -> Callable[[], Tensor]:
+    tensors = list(tensors)
+    for position in complex_positions:
+        tensors[position] = torch.view_as_complex(tensors[position])
+    return iter(tensors).__next__
+
+
 def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
     return items if len(items) == length else (items + [filler] * length)[:length]
 
@@ -47,7 +57,7 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
     """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
     optimizer, layout = optimizer_of(handle), _parse(layout_text)
     work = Work.of(optimizer, optimizer._runtime.unstarted)
-    next_written, next_read = iter(written).__next__, iter(read).__next__
+    next_written, next_read = _reader(written, layout.complex_written), _reader(read, layout.complex_read)
 
     # The function may have added groups or parameters, which the optimizer does not have yet.
     count, work.group_sizes = sum(layout.group_sizes), layout.group_sizes

@@ -21,6 +21,10 @@ def _as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
+def _real_copy(tensor: Tensor) -> Tensor:
+    return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
+
+
 def update_in_graph(optimizer: Any) -> None:
     handle = optimizer._runtime.handle
     if needs_arguments(handle):
@@ -69,8 +73,14 @@ def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
             states.append((index, keys, is_created))
             written += [state[key] for key in keys]
 
+    # Inductor cannot handle a complex argument of an op that writes, so those travel as real copies.
+    complex_written = [index for index, tensor in enumerate(written) if tensor.is_complex()]
+    complex_read = [index for index, tensor in enumerate(read) if tensor.is_complex()]
+    real_written, real_read = [_real_copy(t) for t in written], [_real_copy(t) for t in read]
+
     sizes = [len(group["params"]) for group in groups]
-    layout = _layout_text(
-        sizes, active, states, scalars, flags, grad_scale is not None, found_inf is not None
-    )
-    torch.ops.optim_compile.update_given(handle, written, read, layout)
+    amp = grad_scale is not None, found_inf is not None
+    layout = _layout_text(sizes, active, states, scalars, flags, *amp, complex_written, complex_read)
+    torch.ops.optim_compile.update_given(handle, real_written, real_read, layout)
+    for index in complex_written:
+        written[index].copy_(torch.view_as_complex(real_written[index]))

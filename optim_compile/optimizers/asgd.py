@@ -1,6 +1,6 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, at_least
+from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, at_least, where
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 
@@ -9,10 +9,11 @@ def asgd(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     state.step += 1
     grad = with_l2(grad, param, h)
     param.mul_(1 - h.lambd * state.eta).add_(grad, alpha=-state.eta)
-    if isinstance(state.mu, float) and state.mu == 1:
-        state.ax.copy_(param)  # the same, in fewer bytes
+    is_averaging = state.mu != 1
+    if is_averaging is False:  # known on the host, so the average need not be read
+        state.ax.copy_(param)
     else:
-        state.ax.lerp_(param, state.mu)
+        state.ax.copy_(where(is_averaging, state.ax.lerp(param, state.mu), param))
     state.eta = h.lr / (1 + h.lambd * h.lr * state.step) ** h.alpha
     state.mu = 1 / at_least(state.step - h.t0, 1.0)
 

@@ -22,7 +22,7 @@ class Rprop(RuleOptimizer):
 
     rule = Rule(
         rprop,
-        scalars=(),
+        scalars=("lr",),
         pairs=("etas", "step_sizes"),
         state=(Counter("step"), Buffer("prev"), Buffer("step_size", lambda group, defaults: group["lr"])),
     )

@@ -3,7 +3,7 @@
 import torch
 
 from ..adapters import core
-from ..slots import Slot
+from ..slots import LAZY_VIEW, Slot
 from ..work import Work
 from . import memory
 
@@ -30,7 +30,7 @@ def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
                 f"the storage of {work.describe(slot.index)}, its gradient or its state was freed"
             )
         elif tensor.is_conj() or tensor.is_neg():
-            reason = "it, its gradient or its state is a conjugate or negative view"
+            reason = LAZY_VIEW
         elif tensor is not slot.grad and tensor.is_inference() and not torch.is_inference_mode_enabled():
             slot.doubt = "it or its state is an inference tensor"
     if slot.doubt or reason:

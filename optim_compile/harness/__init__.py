@@ -1,0 +1,1 @@
+"""Compiles optimizer configs and holds them to eager's results and to a table of launch counts."""

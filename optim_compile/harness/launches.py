@@ -1,0 +1,67 @@
+"""Counts launches as they happen, from the profiler's record."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.autograd import profiler_legacy
+
+from ..runtime.backend import LAUNCH_RANGE, UPLOAD_RANGE
+
+# These allocate or describe memory, or read one number on the host; no kernel runs.
+_FREE_OPS = {
+    f"aten::{name}"
+    for name in (
+        *("empty", "empty_like", "empty_strided", "new_empty", "lift_fresh", "detach", "detach_", "alias"),
+        *(
+            "view",
+            "view_as_real",
+            "view_as_complex",
+            "as_strided",
+            "select",
+            "slice",
+            "expand",
+            "t",
+            "transpose",
+        ),
+        *("squeeze", "unsqueeze", "permute", "resolve_conj", "resolve_neg", "result_type", "set_"),
+        *("item", "_local_scalar_dense", "is_nonzero"),
+    )
+}
+# These are free only if they call nothing that is not.
+_MAYBE_FREE_OPS = {"aten::to", "aten::reshape", "aten::contiguous", "aten::flatten"}
+
+
+@dataclass
+class Launches:
+    kernels: int = 0  # generated ones
+    aten: list[str] = field(default_factory=list)  # ops that torch ran itself
+
+    @property
+    def total(self) -> int:
+        return self.kernels + len(self.aten)
+
+
+def _tally(event: Any, launches: Launches) -> None:
+    if event.name == LAUNCH_RANGE:
+        launches.kernels += 1
+    elif event.name in _FREE_OPS or event.name == UPLOAD_RANGE:
+        pass
+    elif event.name.startswith("aten::") and event.name not in _MAYBE_FREE_OPS:
+        launches.aten.append(event.name)
+    else:
+        for child in event.cpu_children:
+            _tally(child, launches)
+
+
+@contextmanager
+def count_launches() -> Iterator[Launches]:
+    """The result is filled in when the block ends."""
+    launches = Launches()
+    # The newer profiler writes to stderr at each start and stop.
+    with profiler_legacy.profile() as profile:
+        yield launches
+    for event in profile.function_events:
+        if event.cpu_parent is None:
+            _tally(event, launches)

@@ -1,0 +1,160 @@
+"""Shared by the tests: the ways to run an optimizer, and a pair of optimizers stepped side by side."""
+
+import inspect
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+import optim_compile as oc
+from optim_compile.harness.configs import CONFIGS
+from optim_compile.harness.launches import count_launches
+
+NAMES = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "Adagrad",
+    "Adadelta",
+    "ASGD",
+]
+RULE_CONFIGS = [config for config in CONFIGS if config.cls.__name__ in NAMES]
+SHAPES = [(5, 3), (7,), (2, 3, 4)]
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+EAGER_PATHS = ["for-loop", "foreach"]
+KERNEL_PATHS = ["fused", "compiled", "triton", GPU]
+PATHS = EAGER_PATHS + KERNEL_PATHS
+BACKENDS = ["compiled", "triton", GPU]
+
+every_optimizer = pytest.mark.parametrize("name", NAMES)
+every_config = pytest.mark.parametrize("config", RULE_CONFIGS, ids=lambda config: config.name)
+every_path = pytest.mark.parametrize("path", PATHS)
+every_backend = pytest.mark.parametrize("path", BACKENDS)
+
+
+def device_of(path):
+    return "cuda" if path == "gpu" else "cpu"
+
+
+def stateful(name):
+    """Options that give the optimizer state, and a step large enough to see."""
+    return {"lr": 0.05} | ({"momentum": 0.9} if name in ("SGD", "RMSprop") else {})
+
+
+def takes(name, option):
+    return option in inspect.signature(getattr(oc, name)).parameters
+
+
+def build(name, path, params, **options):
+    """`compiled`, `triton` and `gpu` compile the stock class; the others are our own."""
+    if path in ("stock", *EAGER_PATHS) and options.get("capturable"):
+        options["capturable"] = False  # eager refuses it on a CPU
+    if path == "stock":
+        return getattr(torch.optim, name)(params, foreach=False, **options)
+    if path in EAGER_PATHS:
+        return getattr(oc, name)(params, foreach=path == "foreach", **options)
+    if path == "fused":
+        return getattr(oc, name)(params, fused=True, **options)
+    return oc.compile(
+        getattr(torch.optim, name)(params, **options), backend="triton" if path == "triton" else None
+    )
+
+
+def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    return [Parameter(torch.randn(shape, generator=generator, dtype=dtype).to(device)) for shape in shapes]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def set_grads(params, seed):
+    """The same values for any layout, and in a double as in a float."""
+    generator = torch.Generator().manual_seed(seed)
+    for param in params:
+        dtype = torch.complex64 if param.is_complex() else torch.float32
+        values = torch.randn(param.shape, generator=generator, dtype=dtype)
+        param.grad = torch.empty_like(param).copy_(values)
+
+
+def snapshot(optimizer):
+    def copied(value):
+        return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
+
+    states = (optimizer.state.get(param, {}) for param in params_of(optimizer))
+    return [
+        {"param": copied(param), **{key: copied(value) for key, value in state.items()}}
+        for param, state in zip(params_of(optimizer), states)
+    ]
+
+
+def assert_same(actual, expected, rtol=2e-5, atol=2e-6, **options):
+    torch.testing.assert_close(snapshot(actual), snapshot(expected), rtol=rtol, atol=atol, **options)
+
+
+def step_checked(optimizer, path, step=None):
+    """Steps, and checks that a kernel ran on the kernel paths and none on the others."""
+    with count_launches() as launches:
+        (step or optimizer.step)()
+    assert (launches.kernels > 0) == (path not in ("stock", *EAGER_PATHS)), launches
+    return launches
+
+
+@contextmanager
+def changes_nothing(optimizer):
+    before = snapshot(optimizer)
+    yield
+    torch.testing.assert_close(snapshot(optimizer), before, rtol=0, atol=0, equal_nan=True)
+
+
+class Pair:
+    """One of our paths beside stock eager torch, on equal parameters."""
+
+    def __init__(self, name, path, make=None, **options):
+        """`make(device)` returns the parameters or groups; it is called for each side."""
+        make = make or (lambda device: make_params(device=device))
+        self.path, self.steps = path, 0
+        self.ours, self.stock = self.both = [
+            build(name, side, make(device_of(path)), **(stateful(name) | options)) for side in (path, "stock")
+        ]
+
+    def change(self, edit):
+        for optimizer in self.both:
+            torch.manual_seed(self.steps)
+            edit(optimizer, params_of(optimizer))
+
+    def step(self, edit=None, times=1, **tolerances):
+        """Sets fresh gradients, applies `edit` to both sides, steps and compares."""
+        for _ in range(times):
+            self.steps += 1
+            self.change(lambda _, params: set_grads(params, self.steps))
+            if edit:
+                self.change(edit)
+            launches = step_checked(self.ours, self.path)
+            self.stock.step()
+            assert_same(self.ours, self.stock, **tolerances)
+        return launches
+
+
+def run_python(script, **options):
+    """Runs a script in a new process, which must succeed."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
