@@ -83,9 +83,7 @@ def main() -> None:
         return
     rounds = [[sample(*case) for case in CASES] for _ in range(args.rounds)]
     seconds = [statistics.median(result["seconds"] for result in results) for results in zip(*rounds)]
-    print(
-        "| way | set | cache | state | seconds | stock's cold compile / this | peak memory added / parameters |"
-    )
+    print("| way | set | cache | state | seconds | stock / this | added peak memory / parameters |")
     print("|---" * 7 + "|")
     for (way, name, preallocated, warm), median, results in zip(CASES, seconds, zip(*rounds)):
         cells = [way, name, "warm" if warm else "cold", "allocated before" if preallocated else "included"]

@@ -11,6 +11,7 @@ from . import table
 from .program import Kind, LoweringError, Program, Value
 
 ENTRY_POINT = "step"
+_TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
 
 _TYPES = {
     torch.bool: "bool",
@@ -51,11 +52,11 @@ _OPS = {
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
     "round": "__builtin_nearbyint{f}({0})",
     "sigmoid": "1 / (1 + __builtin_exp{f}(-{0}))",
-    "sign": "{0} > 0 ? ({type})1 : {0} < 0 ? ({type})-1 : ({type})0",
-    "relu": "{0} < 0 ? ({type})0 : {0}",
-    "maximum": "(({0} > {1}) | ({0} != {0})) ? {0} : {1}",
-    "minimum": "(({0} < {1}) | ({0} != {0})) ? {0} : {1}",
-    "where": "{0} ? {1} : {2}",
+    "sign": "pick({0} > 0, ({type})1, ({type})0) - pick({0} < 0, ({type})1, ({type})0)",
+    "relu": "pick({0} < 0, ({type})0, {0})",
+    "maximum": "pick(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "pick(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "where": "pick({0}, {1}, {2})",
     "isnan": "{0} != {0}",
     "isinf": "__builtin_isinf({0})",
     "logical_and": "(bool){0} & (bool){1}",
@@ -71,6 +72,15 @@ typedef unsigned short bf16;
 static inline float widen(float x) { return x; }
 static inline double widen(double x) { return x; }
 static inline float widen(bf16 x) { return __builtin_bit_cast(float, (unsigned)x << 16); }
+// By bits: nested `?:` become branches, and a loop with branches is not vectorised.
+template <class Bits, class T> static inline T blend(bool first, T a, T b) {
+  const Bits mask = -(Bits)first;
+  return __builtin_bit_cast(T, (__builtin_bit_cast(Bits, a) & mask) | (__builtin_bit_cast(Bits, b) & ~mask));
+}
+static inline float pick(bool first, float a, float b) { return blend<int>(first, a, b); }
+static inline double pick(bool first, double a, double b) { return blend<i64>(first, a, b); }
+static inline i64 pick(bool first, i64 a, i64 b) { return blend<i64>(first, a, b); }
+static inline bool pick(bool first, bool a, bool b) { return (first & a) | (!first & b); }
 template <class T, class U> static inline void narrow(T& to, U x) { to = (T)x; }
 template <class U> static inline void narrow(bf16& to, U wide) {
   const float x = (float)wide;
@@ -82,20 +92,31 @@ template <class U> static inline void narrow(bf16& to, U wide) {
 # Compilers do not vectorise float16 casts on x86, so such operands pass through small float tiles.
 _FLOAT16_PRELUDE = """\
 typedef _Float16 f16;
-typedef short f16x8 __attribute__((vector_size(16), aligned(2), may_alias));
-typedef float f32x8 __attribute__((vector_size(32), aligned(4), may_alias));
 static inline float widen(f16 x) { return x; }
+#if defined(__AVX512F__)
+#define LANES 16
+#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps512_mask(x, floats{}, -1, 4)
+#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph512_mask(x, 0, halves{}, -1)
+#elif defined(__F16C__)
+#define LANES 8
+#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps256(x)
+#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph256(x, 0)
+#endif
+#ifdef LANES
+typedef short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#endif
 static inline void widen_tile(float* to, const f16* from, i64 n) {
   i64 i = 0;
-#ifdef __F16C__
-  for (; i + 8 <= n; i += 8) *(f32x8*)(to + i) = __builtin_ia32_vcvtph2ps256(*(const f16x8*)(from + i));
+#ifdef LANES
+  for (; i + LANES <= n; i += LANES) *(floats*)(to + i) = WIDEN_LANES(*(const halves*)(from + i));
 #endif
   for (; i < n; ++i) to[i] = from[i];
 }
 static inline void narrow_tile(f16* to, const float* from, i64 n) {
   i64 i = 0;
-#ifdef __F16C__
-  for (; i + 8 <= n; i += 8) *(f16x8*)(to + i) = __builtin_ia32_vcvtps2ph256(*(const f32x8*)(from + i), 0);
+#ifdef LANES
+  for (; i + LANES <= n; i += LANES) *(halves*)(to + i) = NARROW_LANES(*(const floats*)(from + i));
 #endif
   for (; i < n; ++i) to[i] = (f16)from[i];
 }
@@ -104,7 +125,13 @@ static inline void narrow_tile(f16* to, const float* from, i64 n) {
 _KERNEL = Template("""\
 $prelude
 const i64 HOISTED = $hoisted_count, SCALARS = $scalar_count;
-const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, TILE = 128;
+const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, TILE = $tile;
+
+// Hardware prefetchers stop at the end of each page. A prefetch past the end of a tensor does no harm.
+template <class T> static inline void prefetch(const T* tile) {
+  const char* const ahead = (const char*)tile + 2048;
+  for (i64 byte = 0; byte < TILE * (i64)sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
+}
 
 // Advances one parameter's counters and computes what its loop needs from scalars alone.
 static void prepare(const i64* row, i64 rows, const double* scalars, double* hoisted) {
@@ -130,8 +157,8 @@ extern "C" void $entry_point(const i64* table, i64 rows, const double* scalars, 
 
   // Threads share out the elements, not the tensors, so one large tensor keeps all of them busy.
   if (total < SERIAL_BELOW) threads = 1;
-  i64 share = (total / threads / TILE + 1) * TILE;
-  if (share > LARGEST_SHARE) share = LARGEST_SHARE;
+  const i64 shares = (total / (threads * LARGEST_SHARE) + 1) * threads;
+  const i64 share = (total / shares / TILE + 1) * TILE;
   const auto update_share = [=](i64 from) {
     const i64 to = from + share < total ? from + share : total;
     i64 r = 0;
@@ -206,27 +233,20 @@ def _update(program: Program) -> list[str]:
     stores = program.stores_of(Kind.ELEMENTS)
     names = {position: program.identifier(position) for position in program.positions(Kind.ELEMENTS)}
     tiled = [position for position in names if program.inputs[position].dtype == torch.float16]
-    element = {p: f"{name}_tile[i - begin]" if p in tiled else f"{name}_at[i]" for p, name in names.items()}
+    element = {p: f"{name}_tile[i]" if p in tiled else f"{name}_at[begin + i]" for p, name in names.items()}
     body = [
         *_assignments(program, program.element_values, {p: f"widen({x})" for p, x in element.items()}),
         *(f"narrow({element[position]}, {program.names[value]});" for position, value in stores.items()),
     ]
-    loop = ["#pragma omp simd", *_block(f"for (i64 i = begin; i < {'stop' if tiled else 'end'}; ++i)", body)]
-    if tiled:
-        loop = _block(
-            "for (; begin < end; begin += TILE)",
-            [
-                "const i64 stop = begin + TILE < end ? begin + TILE : end;",
-                *(f"alignas(64) float {names[p]}_tile[TILE];" for p in tiled),
-                *(f"widen_tile({names[p]}_tile, {names[p]}_at + begin, stop - begin);" for p in tiled),
-                *loop,
-                *(
-                    f"narrow_tile({names[p]}_at + begin, {names[p]}_tile, stop - begin);"
-                    for p in tiled
-                    if p in stores
-                ),
-            ],
-        )
+    tile = [
+        "const i64 n = end - begin < TILE ? end - begin : TILE;",
+        *(f"prefetch({name}_at + begin);" for name in names.values()),
+        *(f"alignas(64) float {names[p]}_tile[TILE];" for p in tiled),
+        *(f"widen_tile({names[p]}_tile, {names[p]}_at + begin, n);" for p in tiled),
+        "#pragma omp simd",
+        *_block("for (i64 i = 0; i < n; ++i)", body),
+        *(f"narrow_tile({names[p]}_at + begin, {names[p]}_tile, n);" for p in tiled if p in stores),
+    ]
     return [
         *_pointers(program, Kind.ELEMENTS),
         *(
@@ -234,7 +254,7 @@ def _update(program: Program) -> list[str]:
             for index, value in enumerate(program.hoisted)
         ),
         *_assignments(program, program.loop_constants, {}),
-        *loop,
+        *_block("for (; begin < end; begin += TILE)", tile),
     ]
 
 
@@ -247,6 +267,7 @@ def generate(program: Program) -> str:
         scalar_count=len(program.positions(Kind.SCALAR)),
         prepare=indent("\n".join(_prepare(program)), "  "),
         update=indent("\n".join(_update(program)), "  "),
+        tile=_TILE_BYTES // max(program.inputs[p].dtype.itemsize for p in program.positions(Kind.ELEMENTS)),
         numel=table.NUMEL,
         scalar_row=table.SCALAR_ROW,
         absent=table.ABSENT,

@@ -1,8 +1,10 @@
 """Turns a function that updates one parameter in place into a `Program`."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from . import inductor_adapter
 from .program import Input, Kind, LoweringError, Program
@@ -11,6 +13,21 @@ from .recorder import Recorder
 # Elements are traced with a dimension and scalars without, so torch's own promotion rule makes
 # scalar maths float64 and rounds a scalar only where it meets an element.
 _TRACED_SHAPE = (2,)
+
+_SHAPE_QUERIES = {"shape", "ndim", "size", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
+
+
+class _ElementsOnly(TorchFunctionMode):
+    """The traced shape is made up, so a function that asks for it would bake in a wrong answer."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(
+            getattr(func, "__self__", func) if func.__name__ == "__get__" else func, "__name__", ""
+        )
+        if name in _SHAPE_QUERIES:
+            raise LoweringError("it reads a tensor's shape")
+        return func(*args, **(kwargs or {}))
+
 
 Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -23,8 +40,14 @@ def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
         )
         for item in inputs
     ]
+
+    def on_copies(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        copies = [tensor.clone() for tensor in tensors]
+        with _ElementsOnly():
+            return update(copies)
+
     try:
-        module = inductor_adapter.trace(lambda *tensors: update([t.clone() for t in tensors]), examples)
+        module = inductor_adapter.trace(on_copies, examples)
     except RuntimeError as error:
         raise LoweringError(f"it cannot be traced: {str(error).splitlines()[0]}") from error
     recorder = Recorder()

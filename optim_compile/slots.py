@@ -10,7 +10,6 @@ from torch import Tensor
 from .rule import Counter, Group, Rule, Variant
 from .work import Work
 
-
 LAZY_VIEW = "it, its gradient or its state is a conjugate or negative view"
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .adapters import core
-from .eager.step import eager_step
 from .graph.declarations import is_whole_function
 from .graph.traced import update_in_graph
 from .rule import Counter, Rule
@@ -28,11 +27,12 @@ def _loss_of(closure: Closure | None) -> Any:
 
 
 def _on_chosen_path(self: "RuleStep", closure: Closure | None = None) -> Any:
-    if self.defaults.get("differentiable") or not any(group.get("fused") for group in self.param_groups):
-        loss = _loss_of(closure)
-        eager_step(self.rule, Work.of(self, self._runtime.unstarted))
-        return loss
-    return _in_kernel(self, closure)
+    for group in self.param_groups:
+        if group.get("fused") and not self.defaults.get("differentiable"):
+            return _in_kernel(self, closure)
+    loss = _loss_of(closure)
+    self._runtime.eager.step(Work.of(self, self._runtime.unstarted))
+    return loss
 
 
 def _in_kernel(self: "RuleStep", closure: Closure | None = None) -> Any:

@@ -1,7 +1,8 @@
 """What one step acts on, as flat lists that the kernel path can check at C speed."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -37,9 +38,15 @@ class Work:
         for group in groups:
             params += group["params"]
             sizes.append(len(group["params"]))
-        grads, states = list(map(_grad_of, params)), list(map(optimizer.state.get, params))
+        grads, state = list(map(_grad_of, params)), optimizer.state
+        # A tensor's hash is Python code, so look-ups are skipped when the orders agree, as they usually do.
+        in_order = len(state) == len(params) and all(map(is_, state, params))
+        states = list(state.values() if in_order else map(state.get, params))
         amp = attributes.get("grad_scale"), attributes.get("found_inf")
         return cls(optimizer, groups, sizes, params, params, grads, states, *amp, unstarted)
+
+    def has_gradient(self, indices: Sequence[int]) -> bool:
+        return bool(indices) and any(self.grads[index] is not None for index in indices)
 
     def group_indices(self) -> list[int]:
         """The group of each parameter."""
@@ -52,3 +59,23 @@ class Work:
         if len(group.get("param_names", ())) > position:
             return f"parameter {group['param_names'][position]!r}"
         return f'param_groups[{group_index}]["params"][{position}]'
+
+
+class Selection:
+    """Some of a step's parameters, by position."""
+
+    def __init__(self, indices: Sequence[int], state_keys: Sequence[str]) -> None:
+        is_run = indices[-1] - indices[0] == len(indices) - 1
+        self.pick: Callable[[list[Any]], Sequence[Any]]
+        self.pick = itemgetter(slice(indices[0], indices[-1] + 1)) if is_run else itemgetter(*indices)
+        self._state_getters = [itemgetter(key) for key in state_keys]
+
+    def written(self, work: Work) -> list[Tensor]:
+        """The parameters, then a column of state for each key. Empty if some state is missing."""
+        tensors, states = list(self.pick(work.params)), self.pick(work.states)
+        try:
+            for getter in self._state_getters:
+                tensors += map(getter, states)
+        except (KeyError, TypeError):
+            return []
+        return tensors

@@ -228,6 +228,6 @@ def test_importing_patches_nothing_and_loads_no_compiler():
             return [dict(vars(owner)) for owner in (torch.Tensor, torch.optim.Optimizer, torch.optim.Adam)]
         before = seen()
         import optim_compile
-        print(seen() == before, [name for name in ("torch._inductor", "torch._dynamo", "triton") if name in sys.modules])
+        print(seen() == before, list({"torch._inductor", "torch._dynamo", "triton"} & sys.modules.keys()))
     """
     assert run_python(script).stdout == "True []\n"

@@ -234,7 +234,7 @@ def test_differentiable_through_betas_and_weight_decay():
 @every_config
 def test_eager_with_scalars_that_stay_tensors(config, path, monkeypatch):
     """What `capturable` does on a GPU: no counter or hyperparameter is read on the host."""
-    for module in (oc.eager.step, oc.eager.paths):
+    for module in (oc.eager.slot_updates, oc.eager.batch):
         monkeypatch.setattr(module, "is_on_host", lambda tensor: False)
     name = config.cls.__name__
     ours, stock = (build(name, side, make_params(), **config.arguments()) for side in (path, "stock"))

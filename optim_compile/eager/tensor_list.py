@@ -1,6 +1,8 @@
 """A list that acts like one tensor, so that a per-parameter rule runs through `torch._foreach_*`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import repeat, starmap
 from typing import Any
 
 import torch
@@ -12,6 +14,11 @@ from ..polyfills import tensor_ops
 _TAKE_A_TENSOR = ("mul", "mul_", "div", "div_")
 # Ops whose foreach form returns something else than the method of that name.
 _FALSE_FRIENDS = ("max", "norm")
+
+
+@cache
+def _foreach_op(name: str) -> Callable[..., Any] | None:
+    return None if name in _FALSE_FRIENDS else getattr(torch, f"_foreach_{name}", None)
 
 
 class TensorList:
@@ -28,51 +35,50 @@ class TensorList:
     def _each(
         self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> "TensorList":
-        def at(value: Any, index: int) -> Any:
-            return value.tensors[index] if isinstance(value, TensorList) else value
-
+        values = (*args, *kwargs.values())
+        rows = zip(*[value.tensors if isinstance(value, TensorList) else repeat(value) for value in values])
+        if not kwargs:
+            return type(self)(list(starmap(function, rows)))
         return type(self)(
-            [
-                function(*[at(arg, index) for arg in args], **{k: at(v, index) for k, v in kwargs.items()})
-                for index in range(len(self.tensors))
-            ]
+            [function(*row[: len(args)], **dict(zip(kwargs, row[len(args) :]))) for row in rows]
         )
 
     def _foreach_argument(self, name: str, value: Any) -> Any:
         if isinstance(value, TensorList):
             return value.tensors
-        if isinstance(value, Tensor) and name not in _TAKE_A_TENSOR:
+        if type(value) is not float and isinstance(value, Tensor) and name not in _TAKE_A_TENSOR:
             return [value] * len(self.tensors)
         return value
 
-    def _suits_foreach(self, name: str, args: Sequence[Any]) -> bool:
-        if name in ("lerp", "lerp_") and getattr(args[1], "dtype", self.dtype) != self.dtype:
-            return False  # the foreach form wants weights in the list's own dtype, which would round them
-        return self.uses_foreach and name not in _FALSE_FRIENDS
-
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
-        if any(isinstance(kwargs.get(key), (Tensor, TensorList)) for key in tensor_ops.SCALAR_KEYWORDS):
-            return tensor_ops.BY_NAME[name](self, *args, **kwargs)
-        if "alpha" in kwargs and not isinstance(args[0], (Tensor, TensorList)):
-            return self._call(name, args[0] * kwargs["alpha"])
-        foreach = getattr(torch, f"_foreach_{name}", None) if self._suits_foreach(name, args) else None
-        if foreach is None or not all(key in tensor_ops.SCALAR_KEYWORDS for key in kwargs):
+        foreach = _foreach_op(name) if self.uses_foreach else None
+        for key, value in kwargs.items():
+            if key not in tensor_ops.SCALAR_KEYWORDS:
+                foreach = None
+            elif isinstance(value, (TensorList, Tensor)):
+                return tensor_ops.BY_NAME[name](self, *args, **kwargs)
+            elif not isinstance(args[0], (TensorList, Tensor)):
+                foreach = None  # the form that takes a number has no alpha
+        if name.startswith("lerp") and getattr(args[-1], "dtype", self.dtype) != self.dtype:
+            foreach = None  # that form wants weights in the list's own dtype, which would round them
+        if foreach is None:
             result = self._each(getattr(Tensor, name), (self, *args), kwargs).tensors
         else:
             result = foreach(self.tensors, *[self._foreach_argument(name, arg) for arg in args], **kwargs)
-        return self if name.endswith("_") else type(self)(result)
+        return self if name[-1] == "_" else type(self)(result)
 
     def __getattr__(self, name: str) -> Callable[..., "TensorList"]:
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise AttributeError(f"a rule sees elements only, so it cannot read `{name}`")
-        return lambda *args, **kwargs: self._call(name, *args, **kwargs)
+        setattr(TensorList, name, _method(name))  # the next look-up is an ordinary one
+        return getattr(self, name)
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> "TensorList":
         kwargs = kwargs or {}
-        if isinstance(args[0], TensorList) and hasattr(torch, f"_foreach_{func.__name__}"):
+        if isinstance(args[0], TensorList) and _foreach_op(func.__name__):
             return args[0]._call(func.__name__, *args[1:], **kwargs)
         first = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorList))
         return first._each(func, args, kwargs)
@@ -97,8 +103,8 @@ class LoopList(TensorList):
     uses_foreach = False
 
 
-def _operator(name: str) -> Callable[..., TensorList]:
-    return lambda self, *other: self._call(name, *other)
+def _method(name: str) -> Callable[..., TensorList]:
+    return lambda self, *args, **kwargs: self._call(name, *args, **kwargs)
 
 
 for _symbol, _name in {
@@ -110,4 +116,4 @@ for _symbol, _name in {
     **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
     **{"and": "bitwise_and", "or": "bitwise_or", "invert": "bitwise_not"},
 }.items():
-    setattr(TensorList, f"__{_symbol}__", _operator(_name))
+    setattr(TensorList, f"__{_symbol}__", _method(_name))

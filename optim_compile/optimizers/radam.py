@@ -21,8 +21,8 @@ def radam(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     rectifier = ((rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho)) ** 0.5
 
     step_size = h.lr / (1 - beta1**state.step) * where(is_tractable, rectifier * correction2**0.5, 1.0)
-    direction = where(is_tractable, state.exp_avg / state.exp_avg_sq.sqrt().add_(h.eps), state.exp_avg)
-    param.add_(direction, alpha=-step_size)
+    adapted = state.exp_avg_sq.sqrt().add_(h.eps).reciprocal_().mul_(state.exp_avg)
+    param.add_(where(is_tractable, adapted, state.exp_avg), alpha=-step_size)
 
 
 class RAdam(RuleOptimizer):

@@ -1,6 +1,6 @@
 """Resilient backpropagation (Riedmiller and Braun, 1993), without weight backtracking."""
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, where
+from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 
 
@@ -9,12 +9,11 @@ def rprop(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     smallest, largest = h.step_sizes
     state.step += 1
     agreement = grad * state.prev
-    flipped = agreement < 0
-    step_size = state.step_size
-    step_size.copy_(where(flipped, step_size * shrink, where(agreement > 0, step_size * grow, step_size)))
-    step_size.clamp_min_(smallest).clamp_max_(largest)
-    state.prev.copy_(where(flipped, 0.0, grad))
-    param.addcmul_(state.prev.sign(), step_size, value=-1)
+    held, flipped = agreement > 0, agreement < 0
+    factor = agreement.fill_(1).masked_fill_(held, grow).masked_fill_(flipped, shrink)
+    state.step_size.mul_(factor).clamp_min_(smallest).clamp_max_(largest)
+    state.prev.copy_(grad).masked_fill_(flipped, 0)
+    param.addcmul_(factor.copy_(state.prev).sign_(), state.step_size, value=-1)
 
 
 class Rprop(RuleOptimizer):

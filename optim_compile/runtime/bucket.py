@@ -1,9 +1,8 @@
 """The parameters of one launch, their table, and the check that the table still holds."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..adapters import core
 from ..lowerings import table as layout
 from ..slots import Slot
-from ..work import Work
+from ..work import Selection, Work
 from . import memory
 from .backend import Kernel
 from .kernels import GRAD_POSITION, KernelSpec
@@ -19,21 +18,14 @@ from .kernels import GRAD_POSITION, KernelSpec
 _address_of = Tensor.data_ptr
 
 
-def picker(indices: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    if indices[-1] - indices[0] == len(indices) - 1:
-        return itemgetter(slice(indices[0], indices[-1] + 1))
-    return itemgetter(*indices)
-
-
 class Bucket:
     """It remembers addresses and metadata but holds no tensor, and trusts no object's identity."""
 
     def __init__(self, spec: KernelSpec, kernel: Kernel, slots: Sequence[Slot], work: Work) -> None:
         self._unscales, self._rows = spec.unscales, len(slots)
-        self._pick = picker([slot.index for slot in slots])
-        self._state_getters = [itemgetter(key) for key in spec.variant.state_keys]
+        self._selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
 
-        written, grads = self._written(work), [slot.grad for slot in slots]
+        written, grads = self._selection.written(work), [slot.grad for slot in slots]
         self._written_guard, self._grad_guard = core.metadata_guard(written), core.metadata_guard(grads)
         self._written_addresses = list(map(_address_of, written))
         self._grad_sizes = list(map(memory.range_size, grads))
@@ -52,26 +44,17 @@ class Bucket:
         present = [work.grads[slot.index] is not None for slot in slots]
         self._accept(written, grads, None if all(present) else present, None)
 
-    def _written(self, work: Work) -> list[Tensor]:
-        """Parameters and state, in the order of the table's columns."""
-        tensors = list(self._pick(work.params))
-        states = self._pick(work.states)
-        for getter in self._state_getters:
-            tensors += map(getter, states)
-        return tensors
-
     def _set_column(self, column: int, values: Sequence[int]) -> None:
         self._table[column * self._rows : (column + 1) * self._rows] = array("q", values)
 
     def refresh(self, work: Work, written_memory: memory.WrittenMemory) -> bool:
         """Points the table at this step's gradients. False if anything else has changed."""
-        try:
-            written = self._written(work)
-        except (KeyError, TypeError):
+        written = self._selection.written(work)
+        if not written:
             return False
         if not self._written_guard(*written) or list(map(_address_of, written)) != self._written_addresses:
             return False
-        grads, present = self._pick(work.grads), None
+        grads, present = self._selection.pick(work.grads), None
         if not self._grad_guard(*grads):
             present = [grad is not None for grad in grads]
             grads = [param.detach() if grad is None else grad for param, grad in zip(written, grads)]

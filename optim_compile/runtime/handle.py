@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from ..eager.engine import EagerEngine
 from ..rule import Rule
 from .engine import Engine, Options
 
@@ -17,6 +18,7 @@ _numbers = count()
 class Runtime:
     def __init__(self, optimizer: object, rule: Rule, options: Options) -> None:
         self.engine = Engine(rule, options)
+        self.eager = EagerEngine(rule)
         self.unstarted: dict[int, Any] = {}  # see `Work.unstarted`
         number = next(_numbers)
         _optimizers[number] = optimizer

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..eager.step import update_slots
+from ..eager.slot_updates import update_slots
 from ..rule import Rule, Variant
 from ..slots import Slot, check, commit, gather, lacks_state
 from ..work import Work
@@ -141,11 +141,8 @@ class Plan:
         """Takes the step, or returns False with nothing written if the plan no longer fits."""
         if variants != self._variants or work.group_sizes != self._group_sizes:
             return False
-        if self._unscales != (work.grad_scale is not None):
+        if self._unscales != (work.grad_scale is not None) or work.has_gradient(self._idle):
             return False
-        for index in self._idle:
-            if work.grads[index] is not None:
-                return False
         if work.unstarted and any(
             id(s) in work.unstarted for s, g in zip(work.states, work.grads) if g is not None
         ):

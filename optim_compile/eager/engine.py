@@ -1,0 +1,97 @@
+"""The eager path of one optimizer. It checks a step's tensors once, and after that only that they match."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from ..adapters import core
+from ..rule import Rule, Variant
+from ..slots import Slot, commit, gather
+from ..work import Selection, Work
+from .batch import Batch, update
+from .slot_updates import partition, settings_of, update_slots, uses_foreach
+
+
+class _Checked:
+    """The batches of a step that passed every check. It holds no tensor."""
+
+    def __init__(self, work: Work, variants: list[Variant], slots: Sequence[Slot]) -> None:
+        self._variants, self._group_sizes = variants, work.group_sizes
+        self._idle = [index for index, grad in enumerate(work.grads) if grad is None]
+        self._parts = []
+        for part in partition(slots):
+            selection = Selection([slot.index for slot in part], part[0].variant.state_keys)
+            guard = core.metadata_guard([*selection.written(work), *selection.pick(work.grads)])
+            self._parts.append((part[0].group, selection, guard))
+
+    def batches(self, work: Work, variants: list[Variant]) -> list[tuple[int, Batch]] | None:
+        if (
+            variants != self._variants
+            or work.group_sizes != self._group_sizes
+            or work.has_gradient(self._idle)
+        ):
+            return None
+        batches = []
+        for group, selection, guard in self._parts:
+            written, grads = selection.written(work), selection.pick(work.grads)
+            if not written or not guard(*written, *grads):
+                return None
+            params, *state = [written[at : at + len(grads)] for at in range(0, len(written), len(grads))]
+            batches.append((group, Batch(variants[group], False, params, grads, list(state))))
+        return batches
+
+
+def _check_capturable(work: Work, group: int, param: torch.Tensor) -> None:
+    capturable = work.groups[group].get("capturable")
+    if capturable and param.device.type not in (devices := core.capturable_devices()):
+        raise AssertionError(  # the type that torch.optim raises
+            f"capturable=True needs parameters on supported devices {devices}, not on {param.device}"
+        )
+    if capturable is False and param.is_cuda and core.is_capturing():
+        raise RuntimeError("capturing step() in a CUDA graph needs capturable=True or fused=True")
+
+
+class EagerEngine:
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._checked: _Checked | None = None
+        self._last_active: list[int] = []
+
+    def step(self, work: Work) -> None:
+        if work.found_inf is not None and work.found_inf:
+            return
+        if not work.optimizer.defaults.get("differentiable"):
+            with torch.set_grad_enabled(False):
+                return self._step(work)
+        # Rules work in place, so autograd has to keep copies.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            self._step(work)
+
+    def _step(self, work: Work) -> None:
+        variants = list(map(self._rule.variant_of, work.groups))
+        is_routine = work.grad_scale is None and not work.unstarted
+        batches = self._checked.batches(work, variants) if self._checked and is_routine else None
+        if batches is None:
+            return self._step_with_checks(work, variants)
+        settings = []
+        for group, batch in batches:
+            _check_capturable(work, group, batch.params[0])
+            settings.append(settings_of(work.groups[group], batch.variant))
+        for (group, batch), (hypers, has_tensors) in zip(batches, settings):
+            update(batch, hypers, has_tensors, uses_foreach(work.groups[group], batch.params[0]))
+
+    def _step_with_checks(self, work: Work, variants: list[Variant]) -> None:
+        self._checked, slots = None, gather(work, variants)
+        listings = Counter(id(slot.param) for slot in slots)
+        for slot in slots:
+            _check_capturable(work, slot.group, slot.param)
+            if listings[id(slot.param)] > 1:
+                slot.doubt = slot.doubt or "it is listed twice"
+        update_slots(work, slots)
+        commit(work, slots)
+        # Not worth remembering while the set of gradients keeps changing.
+        active, last_active = [slot.index for slot in slots], self._last_active
+        self._last_active = active
+        if active == last_active and not any(s.doubt or s.grad.layout is not torch.strided for s in slots):
+            self._checked = _Checked(work, variants, slots)

@@ -1,0 +1,120 @@
+"""The kernel cache and the compiler, when things go wrong. Most cases need a process of their own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import run_python
+
+from optim_compile.runtime.fingerprint import function_digest
+
+SCRIPT = textwrap.dedent("""
+    import json, sys, warnings
+    import torch
+    import optim_compile as oc
+    from optim_compile.harness.launches import count_launches
+
+    params = [torch.nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float32, torch.float64)]
+    optimizer = oc.SGD(params, lr=0.25, fused=True)
+    with warnings.catch_warnings(record=True) as caught, count_launches() as launches:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.ones_like(param)
+            optimizer.step()
+    assert [param.tolist() for param in params] == [[0.25] * 3] * 2
+    print(json.dumps({
+        "kernels": launches.kernels,
+        "warnings": [str(w.message) for w in caught if w.category is oc.FallbackWarning],
+        "traced": "torch._inductor.lowering" in sys.modules,
+    }))
+""")
+CLEAN = {"kernels": 6, "warnings": []}
+
+
+def train(cache, **variables):
+    return json.loads(
+        run_python(SCRIPT, env=os.environ | {"OPTIM_COMPILE_CACHE": str(cache), **variables}).stdout
+    )
+
+
+def test_a_warm_start_traces_nothing_and_damage_is_repaired(tmp_path):
+    assert train(tmp_path) == CLEAN | {"traced": True}
+    assert train(tmp_path) == CLEAN | {"traced": False}
+    assert (tmp_path / "kernels").stat().st_mode & 0o777 == 0o700
+    first, second = sorted((tmp_path / "kernels").glob("*.so"))
+    size = first.stat().st_size
+    for damaged in (first, second.with_suffix(".json")):
+        damaged.write_bytes(damaged.read_bytes()[:1000])
+    assert train(tmp_path) == CLEAN | {"traced": True}
+    assert first.stat().st_size == size
+    assert train(tmp_path) == CLEAN | {"traced": False}
+
+
+def test_eight_processes_share_one_cold_cache(tmp_path):
+    env = os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)}
+    command = [sys.executable, "-c", SCRIPT]
+    processes = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for _ in range(8)]
+    results = [json.loads(process.communicate(timeout=600)[0]) for process in processes]
+    builders = [result.pop("traced") for result in results]
+    assert results == [CLEAN] * 8
+    assert 1 <= sum(builders) <= 2  # each of the two kernels is built once
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-c++", "no C++ compiler was found"), ("false", "failed")]
+)
+def test_without_a_working_compiler_the_step_is_eager(compiler, cause, tmp_path):
+    result = train(tmp_path, CXX=compiler)
+    assert result["kernels"] == 0
+    assert len(result["warnings"]) == 1 and cause in result["warnings"][0]
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "open to others"])
+def test_without_a_usable_cache_the_kernel_still_runs(fault, tmp_path):
+    if fault == "unwritable":
+        (tmp_path / "kernels").write_text("a file in the folder's place stops even root")
+    else:
+        (tmp_path / "kernels").mkdir()
+        (tmp_path / "kernels").chmod(0o777)
+    result = train(tmp_path)
+    assert result["kernels"] == 6
+    assert len(result["warnings"]) == 1 and "cannot use the kernel cache" in result["warnings"][0]
+    assert not list(tmp_path.rglob("*.so"))
+
+
+RULE = """
+SCALE = 2.0
+class Settings:
+    shift = 1.0
+def helper(x, power=2):
+    return x ** power * SCALE + Settings.shift
+def make(bias):
+    return lambda param: helper(param) + bias + 0.5
+rule = make(3.0)
+"""
+
+
+def digest_of(source):
+    namespace = {"__name__": "__main__"}
+    exec(source, namespace)
+    return function_digest(namespace["rule"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("2.0", "2.5"),
+        ("1.0", "1.5"),
+        ("power=2", "power=3"),
+        ("* SCALE", "/ SCALE"),
+        ("3.0", "4.0"),
+        ("0.5", "0.6"),
+    ],
+)
+def test_the_key_follows_all_that_a_rule_refers_to(old, new):
+    assert digest_of(RULE) == digest_of(RULE)
+    assert digest_of(RULE) != digest_of(RULE.replace(old, new))

@@ -1,0 +1,107 @@
+"""What the back ends print: vectorised C++, and Triton that builds for a real card."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+import torch
+from support import RULE_CONFIGS, every_optimizer, make_params, stateful
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+import optim_compile as oc
+from optim_compile.runtime import cpp_backend, triton_backend
+from optim_compile.runtime.kernels import KernelSpec, locate, lower
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+def spec_of(optimizer, backend, dtype=torch.float32, unscales=False):
+    variant = optimizer.rule.variant_of(optimizer.param_groups[0])
+    counters = (torch.float32,) * len(variant.counter_keys)
+    return KernelSpec(variant, backend, torch.device("cpu"), dtype, counters, unscales)
+
+
+def fullest(name):
+    """The class's config with the most options."""
+    config = max((c for c in RULE_CONFIGS if c.cls.__name__ == name), key=lambda config: len(config.options))
+    return config.cls(make_params(), **stateful(name) | config.arguments())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@every_optimizer
+def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
+    if "Free Software Foundation" not in subprocess.check_output(
+        [*cpp_backend._compiler(), "--version"], text=True
+    ):
+        pytest.skip("reads GCC's report")
+    report = tmp_path / "report"
+    monkeypatch.setenv("CXX", shlex.join([*cpp_backend._compiler(), f"-fopt-info-vec-optimized={report}"]))
+    source = cpp_backend.build(lower(spec_of(fullest(name), "cpp", dtype)), tmp_path / "kernel.so")["source"]
+    assert "#include" not in source
+    lines = source.splitlines()
+    start = next(number for number, line in enumerate(lines, 1) if "omp simd" in line)
+    end = next(number for number, line in enumerate(lines, 1) if number > start and line.strip() == "}")
+    vectorised = map(int, re.findall(r":(\d+):\d+: optimized: loop vectorized", report.read_text()))
+    assert any(start <= line <= end for line in vectorised)
+
+
+class HopperWithoutACard:
+    """Enough of a driver for Triton to compile as it would on an H100."""
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@pytest.fixture
+def sm_90(monkeypatch):
+    monkeypatch.setattr(driver, "_active", HopperWithoutACard())
+
+
+@pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=pytest.mark.gpu, id="this card")])
+@pytest.mark.parametrize("dtype", DTYPES)
+@every_optimizer
+def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
+    if card:
+        request.getfixturevalue(card)
+    spec = spec_of(fullest(name), "triton", dtype, unscales=dtype == torch.float16)
+    artifact, manifest = locate(spec)
+    _, binaries = triton_backend.compile_for_gpu(artifact, manifest["source"])
+    assert set(binaries) == ({"update"} if name == "SGD" else {"prepare", "update"})
+    assert all(binary.asm["cubin"] for binary in binaries.values())
+    ptx = binaries["update"].asm["ptx"]
+    assert not card or ".target sm_90" in ptx
+
+    per_thread = 2048 * dtype.itemsize // (16 * 32 * triton_backend.NUM_WARPS)
+    written = 1 + len(spec.variant.buffer_keys)
+    loads, stores = (len(re.findall(rf"{op}\.global\S*\.(v4\.b32|v2\.b64)", ptx)) for op in ("ld", "st"))
+    assert (loads, stores) == ((written + 1) * per_thread, (written + spec.unscales) * per_thread)
+    assert not re.search(r"(div|sqrt)\.(full|approx)\S*f32", ptx)
+
+
+def test_bias_corrections_are_hoisted_and_in_float64():
+    program = lower(spec_of(oc.RAdam(make_params()), "cpp", torch.bfloat16))
+    assert {value.dtype for value in program.scalar_values if value.op == "pow"} == {torch.float64}
+    assert "pow" not in {value.op for value in program.element_values}
+    assert {value.dtype for value in program.element_values} == {torch.float32}
+
+
+@pytest.mark.parametrize("found_inf", [0.0, 1.0])
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_the_triton_kernels_skip_on_a_flag_that_only_the_device_knows(name, found_inf):
+    param = torch.nn.Parameter(torch.ones(3000))
+    param.grad = torch.ones(3000)
+    optimizer = oc.compile(getattr(oc, name)([param]), backend="triton")
+    optimizer.step()
+    before = [param.detach().clone(), *(value.clone() for value in optimizer.state.get(param, {}).values())]
+    scalars = [*optimizer.rule.scalars_of(optimizer.param_groups[0]), 0.0, 1.0]
+    optimizer._runtime.engine._plan._buckets[0]._launch(scalars, torch.tensor(found_inf))
+    after = [param, *optimizer.state.get(param, {}).values()]
+    assert [old.equal(new) for old, new in zip(before, after)] == [bool(found_inf)] * len(before)
