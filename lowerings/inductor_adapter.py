@@ -1,6 +1,7 @@
 """Traces a function and runs Inductor's decompositions and lowerings on it. Uses private torch APIs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -11,9 +12,21 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .program import LoweringError, Value
 from .recorder import Recorder
+
+
+@contextmanager
+def outside_user_modes() -> Iterator[None]:
+    """A kernel is built inside the user's step, whose modes must not reach the trace."""
+    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    # A fresh thread's dispatch keys. Inside a custom op or a dispatch mode, those that tracing needs are off.
+    include, exclude = keys(key.BackendSelect).add(key.ADInplaceOrView), keys(key.AutocastCPU)
+    reset_keys = torch._C._ForceDispatchKeyGuard(include, exclude)
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), reset_keys:
+        yield
 
 
 def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
@@ -22,7 +35,7 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
     return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
 
 
-def _as_pointwise(value: Value, example: torch.Tensor) -> Any:
+def _as_pointwise(value: Any, example: torch.Tensor) -> Any:
     return ir.Pointwise.create(
         device=example.device,
         dtype=value.dtype,

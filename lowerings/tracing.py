@@ -32,6 +32,7 @@ class _ElementsOnly(TorchFunctionMode):
 Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
+@inductor_adapter.outside_user_modes()
 def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
     """`update` takes a tensor for each input and returns what each holds afterwards."""
     examples = [

@@ -34,7 +34,7 @@ def rule_of(cls: type[Optimizer]) -> Rule | None:
     return _STOCK_RULES[stock] if getattr(cls, "_init_group", None) is stock._init_group else None
 
 
-def _blank(base: type[Optimizer], options: Options) -> Optimizer:
+def _blank(base: type, options: Options) -> Optimizer:
     """Pickles name this function and `Options`."""
     cls: Any = _compiled_class(base, options)
     return cls.__new__(cls)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same, device_of, every_backend, make_params, params_of, set_grads, step_checked
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import optim_compile as oc
 from optim_compile.optimizers.base import RuleOptimizer
@@ -95,3 +96,22 @@ def test_a_rule_that_no_kernel_can_express_runs_eagerly(update, cause):
     expected = train(optimizer_with(update, "for-loop"), "for-loop")
     with pytest.warns(oc.FallbackWarning, match=cause):
         assert_same(train(optimizer_with(update, "compiled"), "for-loop"), expected)
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, PassThrough, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
+def test_a_kernel_builds_under_the_callers_modes(mode, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPTIM_COMPILE_CACHE", str(tmp_path))
+    ours, expected = (optimizer_with(foreach_ops, path) for path in ("compiled", "for-loop"))
+    for optimizer in (ours, expected):
+        set_grads(params_of(optimizer), 0)
+    with mode():
+        step_checked(ours, "compiled")
+    expected.step()
+    assert_same(ours, expected)

@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     is_new: bool
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
-    state: list[Sequence[Tensor]]
+    state: Sequence[Sequence[Tensor]]
 
     def as_real(self) -> "Batch":
         if not self.params[0].is_complex() or self.grads[0].is_sparse:

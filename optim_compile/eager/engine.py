@@ -38,7 +38,7 @@ class _Checked:
             if not written or not guard(*written, *grads):
                 return None
             params, *state = [written[at : at + len(grads)] for at in range(0, len(written), len(grads))]
-            batches.append((group, Batch(variants[group], False, params, grads, list(state))))
+            batches.append((group, Batch(variants[group], False, params, grads, state)))
         return batches
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ def partition(slots: Sequence[Slot]) -> list[list[Slot]]:
 
 
 def _batch(slots: Sequence[Slot]) -> Batch:
-    state: list[Any] = [[slot.state[key] for slot in slots] for key in slots[0].variant.state_keys]
+    state = [[slot.state[key] for slot in slots] for key in slots[0].variant.state_keys]
     return Batch(slots[0].variant, slots[0].is_new, [s.param for s in slots], [s.grad for s in slots], state)
 
 

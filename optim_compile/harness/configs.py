@@ -172,7 +172,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
 def configs_for(cls: type[Optimizer], specific: list[dict[str, Any]] | None = None) -> list[Config]:
     """The defaults, each common option that the class takes, and `specific`, which wins on a shared name."""
     takes = inspect.signature(cls.__init__).parameters.keys()
-    common = ({}, _TENSOR_LR, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
+    common: tuple[dict[str, Any], ...] = ({}, _TENSOR_LR, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
     configs = [
         Config(cls, options) for options in (*(o for o in common if o.keys() <= takes), *(specific or ()))
     ]

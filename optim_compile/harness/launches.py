@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.autograd import profiler_legacy
 
-from ..runtime.backend import LAUNCH_RANGE, UPLOAD_RANGE
+from ..runtime.backend import COMPILE_RANGE, LAUNCH_RANGE, UPLOAD_RANGE
 
 # These allocate or describe memory, or read one number on the host; no kernel runs.
 _FREE_OPS = {
@@ -46,7 +46,7 @@ class Launches:
 def _tally(event: Any, launches: Launches) -> None:
     if event.name == LAUNCH_RANGE:
         launches.kernels += 1
-    elif event.name in _FREE_OPS or event.name == UPLOAD_RANGE:
+    elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, UPLOAD_RANGE):
         pass
     elif event.name.startswith("aten::") and event.name not in _MAYBE_FREE_OPS:
         launches.aten.append(event.name)

@@ -14,6 +14,7 @@ from .cache import Manifest
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
 LAUNCH_RANGE = "optim_compile::launch"
+COMPILE_RANGE = "optim_compile::compile"
 UPLOAD_RANGE = "optim_compile::upload"
 
 

@@ -1,7 +1,6 @@
 """From a rule's variant to a loaded kernel: out of memory, off the disk, or freshly built."""
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -9,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..adapters import core
 from ..errors import KernelUnavailable
 from ..lowerings.program import Input, Kind, LoweringError, Program
 from ..polyfills.mode import PolyfillMode
 from ..rule import Variant
 from . import cache, cpp_backend, triton_backend
-from .backend import Backend, Kernel
+from .backend import COMPILE_RANGE, Backend, Kernel, profiled
 from .fingerprint import function_digest, package_digest
 
 BACKENDS: dict[str, Backend] = {"cpp": cpp_backend, "triton": triton_backend}
@@ -44,6 +44,7 @@ class KernelSpec(NamedTuple):
         ]
 
 
+@core.never_traced
 def lower(spec: KernelSpec) -> Program:
     from ..lowerings.tracing import lower_update  # imports Inductor, which a warm start does without
 
@@ -75,9 +76,7 @@ def locate(spec: KernelSpec) -> tuple[Path, cache.Manifest]:
     key = hashlib.sha256(repr((shaped_by, spec.unscales, backend.toolchain())).encode()).hexdigest()[:32]
 
     def build(artifact: Path) -> cache.Manifest:
-        # A new thread has none of the caller's modes: no autocast, inference mode, profiler or Dynamo.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(lambda: backend.build(lower(spec), artifact)).result()
+        return profiled(COMPILE_RANGE, lambda: backend.build(lower(spec), artifact))
 
     return cache.fetch(key + backend.SUFFIX, build)
 

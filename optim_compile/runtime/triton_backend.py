@@ -23,6 +23,8 @@ from .cache import Manifest
 
 SUFFIX = ".py"
 NUM_WARPS = 8
+# Without fused multiply-adds an element gets the same bits in the aligned and the masked branch.
+_BUILD_OPTIONS = {"num_warps": NUM_WARPS, "enable_fp_fusion": False}
 
 _SCALAR = struct.Struct("dqq")
 _SHARED_ARGUMENTS = (torch.int64, 2, torch.float64, torch.float32)
@@ -54,7 +56,7 @@ def compile_for_gpu(artifact: Path, source: str) -> tuple[dict[str, Any], dict[s
 
     functions = _define(artifact, source, partial(triton.jit, do_not_specialize=["rows", "found_inf"]))
     binaries = {
-        name: function.warmup(*_EXAMPLE_ARGUMENTS[name], grid=(1,), num_warps=NUM_WARPS)
+        name: function.warmup(*_EXAMPLE_ARGUMENTS[name], grid=(1,), **_BUILD_OPTIONS)
         for name, function in functions.items()
     }
     return functions, binaries
@@ -141,9 +143,7 @@ class _Launcher:
 
     def _launch(self, name: str, programs: int, arguments: Sequence[Any]) -> None:
         if name in self._functions and programs:
-            profiled(
-                LAUNCH_RANGE, partial(self._functions[name][(programs,)], num_warps=NUM_WARPS), *arguments
-            )
+            profiled(LAUNCH_RANGE, partial(self._functions[name][(programs,)], **_BUILD_OPTIONS), *arguments)
 
     def _context(self) -> AbstractContextManager[Any]:
         if self._device.type != "cpu":

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PYTEST := -m pytest -q -n 2
+
+.PHONY: demo test test-slow test-versions test-install lint bench
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra in pyproject.toml.
+.PRECIOUS: $(VENV)/.has-%
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/train_digits.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python $(PYTEST)
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -m slow
+
+# The oldest torch on the oldest Python, and the newest on a recent one.
+test-versions: test-torch-2.11-python-3.10 test-torch-2.16-python-3.13
+
+test-torch-%: $(VENV)/.has-dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(lastword $(subst -, ,$*)) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* "torch==$(firstword $(subst -, ,$*)).*" --editable ".[test]"
+	.venv-$*/bin/python $(PYTEST)
+
+# What users install: a wheel of the working tree, and the last commit through git.
+test-install: $(VENV)/.has-test
+	rm -rf build
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	$(BIN)/python -m pip install --quiet --no-deps --target build/from-wheel build/wheel/*.whl
+	$(BIN)/python -m pip install --quiet --no-deps --target build/from-git "git+file://$(CURDIR)"
+	cd build/from-wheel && $(BIN)/python - < ../../tests/installed_smoke.py
+	cd build/from-git && $(BIN)/python - < ../../tests/installed_smoke.py
+
+# mypy cannot follow the package-dir mapping, so it reads a copy in the wheel's layout.
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -R optim_compile build/typed/ && cp -R lowerings polyfills build/typed/optim_compile/
+	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p optim_compile
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/first_step.py
+	$(BIN)/python benchmarks/step_time.py
