@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST := -m pytest -q -n 2
 
-.PHONY: demo test test-slow test-versions test-install lint bench
+.PHONY: check demo test test-slow test-versions test-install lint bench
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +19,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/python $(PYTEST)
+
+check: $(VENV)/.has-test
+	$(BIN)/optim-compile check
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -m slow

@@ -49,14 +49,13 @@ def measure(way: str, shapes: list[list[int]], preallocated: bool) -> dict[str, 
         step.__self__.state[param] = {"step": torch.tensor(0.0), **moments}
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # resets the peak
-    resident, start = _status("VmRSS"), time.perf_counter()
+    resident, mapped, start = _status("VmRSS"), _status("RssFile"), time.perf_counter()
     step()
     elapsed += time.perf_counter() - start
     step()
-    return {
-        "seconds": elapsed,
-        "memory": (_status("VmHWM") - resident) / sum(param.nbytes for param in params),
-    }
+    # Pages of torch's own shared libraries that the step was the first to run are not its memory.
+    added = _status("VmHWM") - resident - (_status("RssFile") - mapped)
+    return {"seconds": elapsed, "memory": added / sum(param.nbytes for param in params)}
 
 
 def sample(way: str, name: str, preallocated: bool, warm: bool) -> dict[str, float]:

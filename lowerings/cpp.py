@@ -143,8 +143,8 @@ $update
 }
 
 // `starts` and `hoisted` are scratch: rows + 1 and rows * HOISTED words.
-extern "C" void $entry_point(const i64* table, i64 rows, const double* scalars, i64* starts, double* hoisted,
-                             i64 threads) {
+extern "C" void $entry_point(const i64* table, i64* starts, double* hoisted, i64 rows, const double* scalars,
+                             int threads) {
   i64 total = 0;
   for (i64 r = 0; r < rows; ++r) {
     starts[r] = total;

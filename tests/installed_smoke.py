@@ -7,6 +7,7 @@ import torch
 import optim_compile as oc
 import optim_compile.lowerings
 import optim_compile.polyfills
+from optim_compile.cli import main
 from optim_compile.harness.launches import count_launches
 
 for package in (oc, oc.lowerings, oc.polyfills):
@@ -17,4 +18,5 @@ param.grad = torch.ones(2)
 with count_launches() as launches:
     oc.compile(torch.optim.SGD([param], lr=0.25), strict=True).step()
 assert (param.tolist(), launches.kernels) == ([0.75, 0.75], 1)
+assert main(["check", "-k", "adamw-tensor_lr-tensor_betas-amsgrad"]) == 0  # against the shipped table
 print("the installed copy ran a kernel")

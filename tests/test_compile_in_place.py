@@ -227,7 +227,7 @@ def test_importing_patches_nothing_and_loads_no_compiler():
         def seen():
             return [dict(vars(owner)) for owner in (torch.Tensor, torch.optim.Optimizer, torch.optim.Adam)]
         before = seen()
-        import optim_compile
+        from optim_compile import AdamW, compile
         print(seen() == before, list({"torch._inductor", "torch._dynamo", "triton"} & sys.modules.keys()))
     """
     assert run_python(script).stdout == "True []\n"

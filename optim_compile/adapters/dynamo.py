@@ -7,9 +7,19 @@ from typing import Any
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import counters
 from torch._dynamo.variables.builder import VariableBuilder
 
 _GRAD_MODE_SWITCH = torch._C._set_grad_enabled
+
+
+def graph_count() -> int:
+    """Graphs that Dynamo has compiled in this process, recompiles included."""
+    return counters["stats"]["unique_graphs"]
+
+
+def graph_break_count() -> int:
+    return sum(counters["graph_break"].values())
 
 
 def trace_as_plain_object(cls: type) -> None:

@@ -1,6 +1,7 @@
 """The one table of configs: each optimizer with each of its options, and the inputs that it refuses."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,14 @@ import torch
 from torch.optim import Optimizer
 
 from .. import optimizers
+from ..stepping import RuleStep
+from .trial import Problem
+
+_PROBLEMS = {
+    "LBFGS": Problem(gradients="closure"),
+    "Muon": Problem(shapes=((5, 3), (4, 9))),
+    "SparseAdam": Problem(gradients="sparse"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,11 +27,13 @@ class AsTensor:
     shape: tuple[int, ...] = ()
 
 
-def _realized(value: Any, device: str) -> Any:
+def _realized(value: Any, device: str, dtype: torch.dtype) -> Any:
     if isinstance(value, tuple):
-        return tuple(_realized(item, device) for item in value)
+        return tuple(_realized(item, device, dtype) for item in value)
     if isinstance(value, AsTensor):
-        return torch.full(value.shape, value.value, dtype=torch.float32, device=device)
+        # A float64 run gets the same number, but must not do its scalar maths in float32.
+        tensor = torch.full(value.shape, value.value, dtype=torch.float32, device=device)
+        return tensor.double() if dtype == torch.float64 else tensor
     return value
 
 
@@ -37,6 +48,7 @@ def _label(key: str, value: Any) -> str:
 class Config:
     cls: type[Optimizer]
     options: dict[str, Any] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)  # arguments that are no part of the name
 
     @property
     def name(self) -> str:
@@ -46,11 +58,25 @@ class Config:
     @property
     def stock(self) -> type[Optimizer] | None:
         """The `torch.optim` class that must give the same results."""
-        is_known = self.cls.__module__.startswith(("optim_compile.", "torch.optim."))
+        is_known = self.cls.__module__.partition(".")[0] in ("optim_compile", "torch")
         return getattr(torch.optim, self.cls.__name__, None) if is_known else None
 
-    def arguments(self, device: str = "cpu") -> dict[str, Any]:
-        return {key: _realized(value, device) for key, value in self.options.items()}
+    @property
+    def problem(self) -> Problem:
+        return _PROBLEMS.get(self.stock.__name__ if self.stock else "", Problem())
+
+    def arguments(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+        return {key: _realized(value, device, dtype) for key, value in (self.fixed | self.options).items()}
+
+    def is_supported(self) -> bool:
+        """False for an option of a stock class that this version of torch does not have yet."""
+        try:
+            return self.cls is not self.stock or bool(self.construct_once())
+        except (TypeError, ValueError):
+            return False
+
+    def construct_once(self) -> Optimizer:
+        return self.cls([torch.nn.Parameter(torch.zeros(2, 2))], **self.arguments())
 
 
 @dataclass(frozen=True)
@@ -169,18 +195,47 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
 }
 
 
-def configs_for(cls: type[Optimizer], specific: list[dict[str, Any]] | None = None) -> list[Config]:
-    """The defaults, each common option that the class takes, and `specific`, which wins on a shared name."""
+# These have no rule, so the table holds torch's own classes.
+_STOCK_OPTIONS: dict[str, list[dict[str, Any]]] = {
+    "Adafactor": [{"lr": 0.01} | _DECAY, {"beta2_decay": -1.0}, {"d": 1.5}],
+    "LBFGS": [
+        {"lr": 0.01},
+        {"tolerance_grad": 1e-6},
+        {"line_search_fn": "strong_wolfe"},
+        _MAXIMIZE,
+        {"line_search_fn": "strong_wolfe"} | _MAXIMIZE,
+    ],
+    "Muon": [
+        {"lr": 0.01},
+        {"weight_decay": 0.2},
+        {"momentum": 0.8},
+        {"ns_steps": 6},
+        {"ns_coefficients": (3.4, -4.7, 2.0)},
+        {"adjust_lr_fn": "match_rms_adamw"},
+        {"adjust_lr_fn": "spectral_unclamped"},
+    ],
+    "SparseAdam": [{"lr": 0.01}],
+}
+_COMMON: tuple[dict[str, Any], ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
+
+
+def configs_for(
+    cls: type[Optimizer], specific: Sequence[dict[str, Any]] = (), fixed: dict[str, Any] | None = None
+) -> list[Config]:
+    """Each common option that the class takes, and `specific`, which wins where two share a name."""
     takes = inspect.signature(cls.__init__).parameters.keys()
-    common: tuple[dict[str, Any], ...] = ({}, _TENSOR_LR, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
-    configs = [
-        Config(cls, options) for options in (*(o for o in common if o.keys() <= takes), *(specific or ()))
-    ]
+    # No signature tells whether a stranger's class takes a tensor.
+    tensor_lr = [_TENSOR_LR] if issubclass(cls, RuleStep) or Config(cls).stock else []
+    common = [options for options in (*_COMMON, *tensor_lr) if options.keys() <= takes]
+    configs = [Config(cls, options, fixed or {}) for options in (*common, *specific)]
     return list({config.name: config for config in configs}.values())
 
 
 CONFIGS = [
-    config for name, options in _OPTIONS.items() for config in configs_for(getattr(optimizers, name), options)
+    config
+    for module, table in ((optimizers, _OPTIONS), (torch.optim, _STOCK_OPTIONS))
+    for name, options in table.items()
+    for config in configs_for(getattr(module, name), options)
 ]
 
 _NEGATIVE = {
@@ -214,7 +269,7 @@ _INVALID_FOR_ALL: list[tuple[dict[str, Any], type[Exception], str]] = [
 INVALID = [
     *(
         Invalid(Config(cls, options), error, message)
-        for cls in dict.fromkeys(config.cls for config in CONFIGS)
+        for cls in (getattr(optimizers, name) for name in _OPTIONS)
         for options, error, message in _INVALID_FOR_ALL
         if options.keys() <= inspect.signature(cls.__init__).parameters.keys()
     ),

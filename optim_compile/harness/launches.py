@@ -7,7 +7,10 @@ from typing import Any
 
 from torch.autograd import profiler_legacy
 
-from ..runtime.backend import COMPILE_RANGE, LAUNCH_RANGE, UPLOAD_RANGE
+from ..runtime.backend import COMPILE_RANGE, LAUNCH_RANGES, UPLOAD_RANGE
+from .counts import EAGER, Count
+
+_BACKEND_OF = {name: backend for backend, name in LAUNCH_RANGES.items()}
 
 # These allocate or describe memory, or read one number on the host; no kernel runs.
 _FREE_OPS = {
@@ -37,15 +40,22 @@ _MAYBE_FREE_OPS = {"aten::to", "aten::reshape", "aten::contiguous", "aten::flatt
 class Launches:
     kernels: int = 0  # generated ones
     aten: list[str] = field(default_factory=list)  # ops that torch ran itself
+    backends: set[str] = field(default_factory=set)
 
     @property
     def total(self) -> int:
         return self.kernels + len(self.aten)
 
+    @property
+    def count(self) -> Count:
+        """As a table of launch counts holds it."""
+        return self.total if self.kernels else EAGER
+
 
 def _tally(event: Any, launches: Launches) -> None:
-    if event.name == LAUNCH_RANGE:
+    if event.name in _BACKEND_OF:
         launches.kernels += 1
+        launches.backends.add(_BACKEND_OF[event.name])
     elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, UPLOAD_RANGE):
         pass
     elif event.name.startswith("aten::") and event.name not in _MAYBE_FREE_OPS:

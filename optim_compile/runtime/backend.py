@@ -13,7 +13,7 @@ from ..lowerings.program import Program
 from .cache import Manifest
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
-LAUNCH_RANGE = "optim_compile::launch"
+LAUNCH_RANGES = {"cpp": "optim_compile::launch_cpp", "triton": "optim_compile::launch_triton"}
 COMPILE_RANGE = "optim_compile::compile"
 UPLOAD_RANGE = "optim_compile::upload"
 

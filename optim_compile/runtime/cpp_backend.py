@@ -18,10 +18,11 @@ from torch import Tensor
 from ..errors import KernelUnavailable
 from ..lowerings import cpp
 from ..lowerings.program import Program
-from .backend import LAUNCH_RANGE, Kernel, profiled
+from .backend import LAUNCH_RANGES, Kernel, profiled
 from .cache import Manifest
 
 SUFFIX = ".so"
+_RANGE = LAUNCH_RANGES["cpp"]
 
 # None of these changes a value. Without contraction an element gets the same bits in the vector loop
 # and in its remainder, so results do not depend on how threads share the work.
@@ -67,20 +68,18 @@ def build(program: Program, artifact: Path) -> Manifest:
 
 class _Launcher:
     def __init__(self, function: Any, hoisted: int, table: "array[int]", numels: Sequence[int]) -> None:
-        self._function, self._rows = function, len(numels)
-        self._arrays = table, array("q", [0]) * (self._rows + 1), array("d", [0]) * (self._rows * hoisted)
-        self._table, self._starts, self._hoisted = (words.buffer_info()[0] for words in self._arrays)
+        rows = len(numels)
+        self._arrays = table, array("q", [0]) * (rows + 1), array("d", [0]) * (rows * hoisted)
+        # Converted once: for a small model, ctypes takes as long as the kernel.
+        addresses = (ctypes.c_void_p(words.buffer_info()[0]) for words in self._arrays)
+        self._function = partial(function, *addresses, ctypes.c_int64(rows))
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
-        if found_inf is not None and found_inf:
-            return
-        numbers = array("d", scalars)
-        arguments = self._table, self._rows, numbers.buffer_info()[0], self._starts, self._hoisted
-        profiled(LAUNCH_RANGE, self._function, *arguments, torch.get_num_threads())
+        if found_inf is None or not found_inf:
+            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads())
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
     function = getattr(ctypes.CDLL(str(artifact)), cpp.ENTRY_POINT)  # CDLL releases the GIL for a call
-    address, count = ctypes.c_void_p, ctypes.c_int64
-    function.argtypes, function.restype = (address, count, address, address, address, count), None
+    function.restype = None
     return partial(_Launcher, function, manifest["hoisted"])

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import FallbackError, FallbackWarning
 from ..rule import Rule
 from ..work import Work
+from .kernels import KernelSpec
 from .plan import Plan
 
 
@@ -22,6 +23,7 @@ class Engine:
     def __init__(self, rule: Rule, options: Options) -> None:
         self._rule, self._options = rule, options
         self._plan: Plan | None = None
+        self.kernels_used: set[KernelSpec] = set()
         self._warned: set[str] = set()
 
     def _report_fallback(self, work: Work, index: int, reason: str) -> None:
@@ -48,4 +50,5 @@ class Engine:
             plan = Plan(variants, self._options.backend)
             with torch.no_grad():
                 plan.first_step(rule, work, self._report_fallback)
+            self.kernels_used.update(plan.specs)
         self._plan = plan

@@ -28,7 +28,7 @@ def scalar_rows(rule: Rule, work: Work, is_new: float) -> list[Any]:
         rows += rule.scalars_of(group)
         rows += is_new, scale
     for value in rows:
-        if type(value) is not float and not isinstance(value, (int, Real)):
+        if not isinstance(value, (float, int, Real)):
             _check_tensor_scalar(value)
     return rows
 
@@ -109,6 +109,7 @@ class Plan:
         for (spec, _), members in by_spec.items():
             for slot in members:
                 self._move_counters(slot, spec.device)
+        self.specs = [spec for spec, _ in by_spec]
         self._buckets = [Bucket(spec, kernel, members, work) for (spec, kernel), members in by_spec.items()]
         self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
         self._eager = {slot.index: self._eager_signature(work, slot, obstacles[slot.index]) for slot in eager}
@@ -158,7 +159,8 @@ class Plan:
             spans = [span for bucket in self._buckets for span in bucket.grad_spans()]
             if memory.overlapping_owners(spans + _grad_spans(work, eager)):
                 return False
-        self._run_eagerly(work, eager)
+        if eager:
+            self._run_eagerly(work, eager)
         self._launch(work, scalars)
         return True
 

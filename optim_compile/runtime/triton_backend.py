@@ -18,7 +18,7 @@ from ..errors import KernelUnavailable
 from ..lowerings import table as layout
 from ..lowerings import triton as printer
 from ..lowerings.program import Program
-from .backend import LAUNCH_RANGE, UPLOAD_RANGE, Kernel, profiled
+from .backend import LAUNCH_RANGES, UPLOAD_RANGE, Kernel, profiled
 from .cache import Manifest
 
 SUFFIX = ".py"
@@ -143,7 +143,11 @@ class _Launcher:
 
     def _launch(self, name: str, programs: int, arguments: Sequence[Any]) -> None:
         if name in self._functions and programs:
-            profiled(LAUNCH_RANGE, partial(self._functions[name][(programs,)], **_BUILD_OPTIONS), *arguments)
+            profiled(
+                LAUNCH_RANGES["triton"],
+                partial(self._functions[name][(programs,)], **_BUILD_OPTIONS),
+                *arguments,
+            )
 
     def _context(self) -> AbstractContextManager[Any]:
         if self._device.type != "cpu":

@@ -1,0 +1,27 @@
+"""The `optim-compile` command. Commands import torch only once they run, so `--help` is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..harness.counts import TableError
+from . import baseline, check
+from .arguments import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="optim-compile", description="Compiles and checks PyTorch optimizers."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for module in (check, baseline):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except (UsageError, TableError) as error:
+        print(f"optim-compile: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,64 @@
+"""Compares the outcomes of two trials, with tolerances that a float64 run justifies."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .trial import Outcome
+
+# Relative to the largest entry of a tensor. Each is a small multiple of the worst error that torch's
+# eager optimizers themselves show against float64 in a trial; a test holds them to that.
+TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+# An ill-conditioned optimizer may be off by this many times eager's own error instead.
+EAGER_ERROR_FACTOR = 4
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    if isinstance(actual, str) or isinstance(expected, str):
+        return 0.0 if actual == expected else math.inf
+    got, want = (torch.as_tensor(value, dtype=torch.complex128) for value in (actual, expected))
+    if got.shape != want.shape:
+        return math.inf
+    differs = (got != want) & ~(got.isnan() & want.isnan())
+    if not differs.any():
+        return 0.0
+    scale = want.abs().nan_to_num(0, 0).max().clamp_min(1e-300)
+    return ((got - want)[differs].abs().nan_to_num(math.inf, math.inf).max() / scale).item()
+
+
+def _allowed(value: Any, dtype: torch.dtype, eager: Any, exact: Any) -> float:
+    if isinstance(value, (int, str)) or (isinstance(value, Tensor) and not value.is_floating_point()):
+        return 0.0
+    own_dtype = value.dtype if isinstance(value, Tensor) else dtype
+    eager_error = 0.0 if eager is None or exact is None else relative_error(eager, exact)
+    slack = EAGER_ERROR_FACTOR * eager_error if math.isfinite(eager_error) else 0.0
+    return max(TOLERANCES.get(own_dtype, 0.0), slack)
+
+
+def differences(
+    actual: Outcome, references: dict[str, Outcome], exact: Outcome, dtype: torch.dtype
+) -> list[str]:
+    """The first difference from each reference. `references` are eager runs in `dtype`.
+
+    A kernel rounds half precision once where eager rounds after every op, so there the values are
+    judged against float64, and the references give only the keys and dtypes.
+    """
+    problems = []
+    for label, reference in references.items():
+        if actual.keys() != reference.keys():
+            problems.append(f"state keys differ from {label}: {sorted(actual.keys() ^ reference.keys())}")
+            continue
+        is_half = dtype.itemsize == 2
+        for name, value in actual.items():
+            if getattr(value, "dtype", None) != getattr(reference[name], "dtype", None):
+                problems.append(f"{name} has another dtype than in {label}")
+                break
+            error = relative_error(value, exact.get(name, reference[name]) if is_half else reference[name])
+            allowed = _allowed(value, dtype, reference[name], exact.get(name))
+            if error > allowed:
+                against = "float64" if is_half else label
+                problems.append(f"{name} differs from {against} by {error:.2g}; {allowed:.2g} is allowed")
+                break
+    return list(dict.fromkeys(problems))

@@ -1,0 +1,107 @@
+"""A short, seeded training run whose outcome can be compared with another's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingLR
+
+MakeOptimizer = Callable[[list[Tensor]], Optimizer]
+Outcome = dict[str, Any]
+
+# Past RAdam's switch at step six, and short of the eight recompiles at which Dynamo gives up.
+STEPS = 7
+
+
+@dataclass(frozen=True)
+class Problem:
+    # The last is more than one Triton block, and not a whole number of vectors.
+    shapes: Sequence[Sequence[int]] = ((5, 3), (7,), (2, 3, 4), (50, 43))
+    gradients: Literal["dense", "sparse", "closure"] = "dense"
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class Trial:
+    """With `exact`, it runs in float64 on the very numbers that the problem's dtype gets."""
+
+    def __init__(self, make: MakeOptimizer, problem: Problem, exact: bool = False) -> None:
+        self._problem, self._dtype = problem, torch.float64 if exact else problem.dtype
+        self._random = torch.Generator().manual_seed(0)
+        self.params: list[Tensor] = [torch.nn.Parameter(self._draw(shape, 0.05)) for shape in problem.shapes]
+        self._steps = 0
+        with self._context():
+            self.optimizer = make(self.params)
+            has_lr = all(group.get("lr") is not None for group in self.optimizer.param_groups)
+            self._scheduler = CosineAnnealingLR(self.optimizer, 2 * STEPS) if has_lr else None
+        self.step_function: Callable[..., Any] = self.optimizer.step
+
+    @contextmanager
+    def _context(self) -> Iterator[None]:
+        """Counters follow the default dtype, and some optimizers draw random numbers."""
+        counter_dtype = torch.float64 if self._dtype == torch.float64 else torch.float32
+        devices = [] if self._problem.device == "cpu" else None
+        with _default_dtype(counter_dtype), torch.random.fork_rng(devices):
+            torch.manual_seed(self._steps)
+            yield
+
+    def _draw(self, shape: Sequence[int], least: float) -> Tensor:
+        """Of either sign but never near zero, where a normalised update would amplify rounding."""
+        size, sign = torch.rand((2, *shape), generator=self._random, dtype=torch.float32, device="cpu")
+        values = (least + 0.4 * size) * torch.where(sign < 0.5, -1, 1)
+        return values.to(self._problem.dtype).to(self._problem.device, self._dtype)
+
+    def _closure(self) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = torch.stack([(param - 1).square().add(1).log().sum() for param in self.params]).sum()
+        loss.backward()
+        return loss
+
+    @contextmanager
+    def next_step(self) -> Iterator[Callable[[], Any]]:
+        """Sets fresh gradients, and gives the call that takes the step."""
+        self._steps += 1
+        for param in self.params:
+            grad = self._draw(param.shape, 0.8)
+            param.grad = grad.to_sparse(1) if self._problem.gradients == "sparse" else grad
+        arguments = [self._closure] if self._problem.gradients == "closure" else []
+        with self._context():
+            yield lambda: self.step_function(*arguments)
+
+    def train(self, steps: int = STEPS) -> "Trial":
+        for _ in range(steps):
+            if self._scheduler and self._steps:
+                self._scheduler.step()
+            with self.next_step() as step:
+                step()
+        return self
+
+    def outcome(self) -> Outcome:
+        found: Outcome = {}
+
+        def add(name: str, value: Any) -> None:
+            if isinstance(value, (dict, list, tuple)):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    add(f"{name}[{key!r}]", item)
+            elif isinstance(value, Tensor):
+                found[name] = value.detach().to_dense().cpu().clone()
+            elif isinstance(value, (int, float, str)):
+                found[name] = value
+
+        add("params", self.params)
+        add("state", [self.optimizer.state.get(param, {}) for param in self.params])
+        return found

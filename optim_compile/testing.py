@@ -1,0 +1,38 @@
+"""Assertions for other projects' test suites."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from .harness.checks import References, compiled_trial, device_for
+from .harness.launches import Launches, count_launches
+from .harness.trial import STEPS, MakeOptimizer, Problem
+
+__all__ = ["Launches", "assert_parity", "count_launches"]
+
+
+def assert_parity(
+    make_optimizer: MakeOptimizer,
+    *,
+    reference: MakeOptimizer | None = None,
+    shapes: Sequence[Sequence[int]] = Problem.shapes,
+    dtype: torch.dtype = torch.float32,
+    backend: Literal["cpp", "triton"] = "cpp",
+    require_kernel: bool = True,
+) -> None:
+    """Asserts that `make_optimizer(params)`, compiled, trains as it does eagerly and as `reference` does.
+
+    A step that falls back to eager would pass any comparison, so by default it fails.
+    """
+    __tracebackhide__ = True
+    problem = Problem(shapes, dtype=dtype, device=device_for(backend))
+    makers = {"eager": make_optimizer} | ({"the reference": reference} if reference else {})
+    trial = compiled_trial(make_optimizer, problem, backend).train(STEPS)
+    problems = References(makers, problem).differences(trial.outcome())
+    with trial.next_step() as step, count_launches() as launches:
+        step()
+    if require_kernel and not launches.kernels:
+        problems.append("no generated kernel ran, so the step was compared with itself")
+    if problems:
+        raise AssertionError("; ".join(problems))

@@ -1,0 +1,70 @@
+"""The plugin and `optim_compile.testing`, as another project would use them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import optim_compile as oc
+from optim_compile.testing import assert_parity
+
+THEIR_TESTS = """
+import pytest, torch
+import optim_compile as oc
+
+@pytest.mark.parametrize("backend", ["cpp", "triton"])
+def test_step(kernel_counts, backend):
+    params = [torch.nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in DTYPES]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    kernel_counts.check(oc.compile(torch.optim.Adam(params), backend=backend).step, "adam")
+"""
+
+
+def run_pytest(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return result.returncode, result.stdout
+
+
+def test_the_fixture_records_and_then_guards(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nkernel_counts_file = counts.json\n")
+    (tmp_path / "test_theirs.py").write_text(THEIR_TESTS + "DTYPES = [torch.float32]")
+    status, output = run_pytest(tmp_path)
+    assert status == 1 and "adam [cpp]: missing row" in output
+
+    assert run_pytest(tmp_path, "--update-kernel-counts", "-n", "2")[0] == 0
+    assert json.loads((tmp_path / "counts.json").read_text()) == {"adam": {"cpp": 1, "triton": 2}}
+    assert run_pytest(tmp_path)[0] == 0
+
+    (tmp_path / "test_theirs.py").write_text(THEIR_TESTS + "DTYPES = [torch.float32, torch.float64]")
+    status, output = run_pytest(tmp_path)
+    assert status == 1 and "adam [triton]: launches: expected 2, actual 4" in output
+
+
+def test_the_plugin_alone_does_not_import_torch(tmp_path):
+    test = "from sys import modules as m\ndef test(): assert 'optim_compile' in m and 'torch' not in m"
+    (tmp_path / "test_theirs.py").write_text(test)
+    assert run_pytest(tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize("backend", ["cpp", "triton"])
+def test_assert_parity(backend):
+    assert_parity(oc.NAdam, reference=torch.optim.NAdam, backend=backend)
+    with pytest.raises(AssertionError, match=r"params\[0\] differs from the reference"):
+        assert_parity(
+            oc.NAdam, reference=lambda params: torch.optim.NAdam(params, lr=2.1e-3), backend=backend
+        )
+
+
+def test_assert_parity_refuses_a_comparison_of_eager_with_itself():
+    def make(params):
+        optimizer = torch.optim.SGD(params)
+        optimizer.step = type(optimizer.step)(lambda self: torch.optim.SGD.step(self), optimizer)
+        return optimizer
+
+    with pytest.raises(AssertionError, match="no generated kernel ran"):
+        assert_parity(make)
+    assert_parity(make, require_kernel=False)
