@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import foreach_ops, tensor_ops
+from .routing import route
 
 
 class PolyfillMode(TorchFunctionMode):
@@ -20,9 +19,6 @@ class PolyfillMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in foreach_ops.BY_NAME and any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
-            func = foreach_ops.BY_NAME[name]
-        elif any(isinstance(kwargs.get(key), Tensor) for key in tensor_ops.SCALAR_KEYWORDS):
-            func = tensor_ops.BY_NAME.get(name, func)
+        if found := route(getattr(func, "__name__", ""), args, kwargs):
+            return found.polyfill(*found.args, **found.kwargs)
         return func(*args, **kwargs)

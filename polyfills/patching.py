@@ -41,16 +41,3 @@ def replaced_item(table: MutableMapping[Any, Any], key: Any, value: Any) -> Iter
             del table[key]
         else:
             table[key] = original
-
-
-@contextmanager
-def replaced_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
