@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST := -m pytest -q -n 2
 
-.PHONY: check demo test test-slow test-versions test-install lint bench
+.PHONY: check demo test test-slow test-versions test-install lint bench sweep
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -17,7 +17,7 @@ $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-test $(VENV)/.has-others
 	$(BIN)/python $(PYTEST)
 
 check: $(VENV)/.has-test
@@ -54,3 +54,7 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/traced_step.py
+
+sweep: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/sweep.py

@@ -44,7 +44,11 @@ def floor_of(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     table, elements = array("q"), 0
     for param in optimizer.param_groups[0]["params"]:
         state = optimizer.state.get(param, {}).values()
-        tensors = [param.grad, param, *(value for value in state if value.shape == param.shape)]
+        tensors = [
+            param.grad,
+            param,
+            *(value for value in state if getattr(value, "shape", None) == param.shape),
+        ]
         words, elements = param.nbytes // 4, elements + param.numel()
         for start in range(0, words, _SHARE):
             table.extend([min(_SHARE, words - start), *(tensor.data_ptr() + 4 * start for tensor in tensors)])

@@ -63,6 +63,8 @@ _OPS = {
     "logical_or": "(bool){0} | (bool){1}",
     "logical_xor": "(bool){0} ^ (bool){1}",
     "logical_not": "!{0}",
+    "round_to_bfloat16": "rounded<bf16>({0})",
+    "round_to_float16": "(float)(_Float16){0}",
     "to_dtype": "({type}){0}",
 }
 
@@ -86,6 +88,11 @@ template <class U> static inline void narrow(bf16& to, U wide) {
   const float x = (float)wide;
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   to = (bf16)((x != x ? 0x7fc00000u : bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
+}
+template <class T> static inline float rounded(float x) {
+  T stored;
+  narrow(stored, x);
+  return widen(stored);
 }
 """
 

@@ -32,6 +32,12 @@ class Recorder:
         return self.record("constant", (), dtype, float(value) if dtype.is_floating_point else int(value))
 
     def to_dtype(self, x: Value, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Value:
+        if dtype in (torch.bfloat16, torch.float16):  # held in a float32
+            return self.record(
+                f"round_to_{str(dtype).removeprefix('torch.')}",
+                (self.to_dtype(x, torch.float32),),
+                torch.float32,
+            )
         return x if x.dtype == dtype else self.record("to_dtype", (x,), dtype)
 
     def __getattr__(self, op: str) -> Callable[..., Value]:

@@ -51,6 +51,8 @@ _OPS = {
         f"logical_{op}": f"(tl.where({{0}} != 0, 1, 0) {symbol} tl.where({{1}} != 0, 1, 0)) != 0"
         for op, symbol in _LOGIC.items()
     },
+    "round_to_bfloat16": "from_bfloat16(to_bfloat16({0}))",
+    "round_to_float16": "{0}.to(tl.float16).to(tl.float32)",
     "logical_not": "{0} == 0",
 }
 # In float32 the plain spellings are approximations.

@@ -7,7 +7,23 @@ from .errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
     from .compiling import compile
-    from .optimizers import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop
+    from .installing import install, uninstall
+    from .optimizers import (
+        ASGD,
+        SGD,
+        Adadelta,
+        Adagrad,
+        Adam,
+        Adamax,
+        AdamW,
+        Lion,
+        NAdam,
+        RAdam,
+        RMSprop,
+        Rprop,
+    )
+    from .optimizers.base import RuleOptimizer
+    from .rule import Buffer, Counter, Rule, at_least, where
 
 __all__ = [
     "ASGD",
@@ -17,16 +33,30 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Buffer",
+    "Counter",
     "FallbackError",
     "FallbackWarning",
+    "Lion",
     "NAdam",
     "RAdam",
     "RMSprop",
     "Rprop",
+    "Rule",
+    "RuleOptimizer",
+    "at_least",
     "compile",
+    "install",
+    "uninstall",
+    "where",
 ]
 
-_MODULES = {"compile": "compiling"}
+_MODULES = {
+    "compile": "compiling",
+    "RuleOptimizer": "optimizers.base",
+    **dict.fromkeys(("install", "uninstall"), "installing"),
+    **dict.fromkeys(("Buffer", "Counter", "Rule", "at_least", "where"), "rule"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from . import optimizers
 from .adapters import core
 from .errors import FallbackError, FallbackWarning
+from .reroll.stepping import TracedStep
 from .rule import Rule
 from .runtime.engine import Options
 from .runtime.kernels import BACKENDS
@@ -43,26 +44,34 @@ def _blank(base: type, options: Options) -> Optimizer:
 @cache
 def _compiled_class(base: type[Optimizer], options: Options) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, options), self.__getstate__()
+        state = self.__getstate__()
+        if isinstance(state, dict):  # some classes save all their attributes; each copy makes its own runtime
+            state = {key: value for key, value in state.items() if key != "_runtime"}
+        return _blank, (base, options), state
 
     namespace = {
-        "rule": rule_of(base),
         "_compile_options": options,
         "_uncompiled": base,
         "__reduce_ex__": reduce,
         "__doc__": base.__doc__,
         "__module__": __name__,
     }
-    return type(base.__name__, (base,) if issubclass(base, RuleStep) else (RuleStep, base), namespace)
+    # The base comes first: `__class__` can be assigned only if the two have one memory layout.
+    if (rule := rule_of(base)) is None:
+        return type(base)(base.__name__, (base, TracedStep), namespace)
+    bases = (base,) if issubclass(base, RuleStep) else (base, RuleStep)
+    return type(base)(base.__name__, bases, namespace | {"rule": rule})
 
 
 def _change_class(optimizer: Any, cls: type) -> None:
-    unstarted = optimizer._runtime.unstarted if isinstance(optimizer, RuleStep) else {}
+    attributes = vars(optimizer)
+    earlier = attributes.get("_runtime") if isinstance(optimizer, RuleStep) else None
     optimizer.__class__ = cls
     optimizer._attach_runtime()
-    optimizer._runtime.unstarted = unstarted
-    if optimizer._runs_hooks:
-        vars(optimizer).pop("step", None)  # a scheduler's wrapper, bound to the old step
+    if earlier is not None:
+        optimizer._runtime.unstarted = earlier.unstarted
+    if "step" in vars(cls):
+        attributes.pop("step", None)  # a scheduler's wrapper, bound to the old step
 
 
 def compile(
@@ -80,9 +89,7 @@ def compile(
         raise ValueError(f"backend must be one of {sorted(BACKENDS)} or None, not {backend!r}")
     base = vars(type(optimizer)).get("_uncompiled", type(optimizer))
     own_step = vars(optimizer).get("step")
-    if rule_of(base) is None:
-        reason = "there is no rule for its step"
-    elif optimizer.defaults.get("differentiable"):
+    if getattr(optimizer, "defaults", {}).get("differentiable"):
         reason = "a kernel cannot be differentiated, and it has differentiable=True"
     elif own_step is not None and not _is_only_scheduler_wrapper(own_step, type(optimizer)):
         reason = "something has replaced `step` on this instance; compile it before that"

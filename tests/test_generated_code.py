@@ -12,7 +12,8 @@ from triton.runtime import driver
 
 import optim_compile as oc
 from optim_compile.runtime import cpp_backend, triton_backend
-from optim_compile.runtime.kernels import KernelSpec, locate, lower
+from optim_compile.runtime.kernels import locate
+from optim_compile.runtime.spec import KernelSpec
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
@@ -38,7 +39,7 @@ def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
         pytest.skip("reads GCC's report")
     report = tmp_path / "report"
     monkeypatch.setenv("CXX", shlex.join([*cpp_backend._compiler(), f"-fopt-info-vec-optimized={report}"]))
-    source = cpp_backend.build(lower(spec_of(fullest(name), "cpp", dtype)), tmp_path / "kernel.so")["source"]
+    source = cpp_backend.build(spec_of(fullest(name), "cpp", dtype).lower(), tmp_path / "kernel.so")["source"]
     assert "#include" not in source
     lines = source.splitlines()
     start = next(number for number, line in enumerate(lines, 1) if "omp simd" in line)
@@ -72,7 +73,7 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
     if card:
         request.getfixturevalue(card)
     spec = spec_of(fullest(name), "triton", dtype, unscales=dtype == torch.float16)
-    artifact, manifest = locate(spec)
+    artifact, manifest = locate(spec, "triton")
     _, binaries = triton_backend.compile_for_gpu(artifact, manifest["source"])
     assert set(binaries) == ({"update"} if name == "SGD" else {"prepare", "update"})
     assert all(binary.asm["cubin"] for binary in binaries.values())
@@ -87,7 +88,7 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
 
 
 def test_bias_corrections_are_hoisted_and_in_float64():
-    program = lower(spec_of(oc.RAdam(make_params()), "cpp", torch.bfloat16))
+    program = spec_of(oc.RAdam(make_params()), "cpp", torch.bfloat16).lower()
     assert {value.dtype for value in program.scalar_values if value.op == "pow"} == {torch.float64}
     assert "pow" not in {value.op for value in program.element_values}
     assert {value.dtype for value in program.element_values} == {torch.float32}

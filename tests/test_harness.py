@@ -107,7 +107,9 @@ def test_names_are_unique_and_all_in_the_shipped_table():
 
 @pytest.mark.parametrize("case", INVALID, ids=lambda case: case.config.name)
 def test_invalid_input_raises_what_torch_raises(case):
-    classes = [case.config.cls] + [case.config.stock] * ("fused" not in case.config.options)
+    classes = [case.config.cls] + [case.config.stock] * bool(
+        case.config.stock and "fused" not in case.config.options
+    )
     for cls in classes:
         with pytest.raises(case.error, match=case.message):
             cls([torch.nn.Parameter(torch.zeros(1))], **case.config.arguments())

@@ -283,3 +283,15 @@ def test_differentiable_stays_differentiable():
     param.grad = start * 2
     torch.compile(oc.SGD([param], lr=0.25, differentiable=True).step)()
     assert torch.autograd.grad(param.sum(), start)[0].tolist() == [0.5] * 3
+
+
+@pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
+def test_a_parameter_that_falls_back_gets_its_version_bumped():
+    optimizer = oc.SGD(make_params())
+    step, param = torch.compile(optimizer.step, fullgraph=True), params_of(optimizer)[0]
+    set_grads(params_of(optimizer), 0)
+    param.grad = param.grad[:1].expand_as(param)
+    step()
+    before = param._version
+    step_checked(optimizer, "compiled", step)
+    assert param._version > before

@@ -1,15 +1,18 @@
 """Private APIs of Dynamo. Importing this imports Dynamo, as constructing any torch optimizer does."""
 
 from collections.abc import Callable
-from types import CodeType
+from itertools import count
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo import config
+from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch._dynamo.variables.builder import VariableBuilder
 
+_copies = count()
 _GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 
 
@@ -31,6 +34,56 @@ def trace_as_plain_object(cls: type) -> None:
     builder: Any = VariableBuilder
     for trace_numpy in (False, True):
         builder._type_dispatch_impl(trace_numpy)[cls] = builder.wrap_user_defined
+
+
+def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one graph or an error, with a cache of its own and ops as they were written."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    compiled = torch.compile(FunctionType(code, function.__globals__), backend=backend, fullgraph=True)
+    settings = config._make_closure_patcher(
+        enable_dynamo_decompositions=False,
+        capture_scalar_outputs=True,
+        recompile_limit=64,
+        suppress_errors=False,
+    )
+
+    def call(*args: Any) -> Any:
+        restore = settings()
+        try:
+            return compiled(*args)
+        finally:
+            restore()
+
+    return call
+
+
+def is_bypassed() -> bool:
+    """Dynamo does not trace under a dispatch mode, and here that is no reason to give up for good."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def makes_tensor_from_data(target: Any) -> bool:
+    return target is torch.tensor or target is torch._refs.tensor
+
+
+def is_wrapped_input(node: torch.fx.Node) -> bool:
+    """A changing Python float enters a graph as a tensor."""
+    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def is_wrapped_output(node: torch.fx.Node) -> bool:
+    """It leaves as one too. That node is made as the outermost frame returns, so no user's frame is on it."""
+    return node.target is torch.scalar_tensor and (node.meta.get("stack_trace") or "").count('File "') == 1
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, BackendCompilerFailed):
+        return str(error.inner_exception)
+    frames = getattr(error, "real_stack", None)
+    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return (
+        f"Dynamo cannot trace it{place}: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
+    )
 
 
 class Trace:

@@ -104,4 +104,6 @@ for _function, _arguments in (
     # A CUDA graph would replay the launch with the hyperparameters of the day it was captured.
     _library.define(f"{_name}(Tensor(a!) handle{_arguments}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(_name, _function, "CompositeExplicitAutograd")
+    # Autograd's default would stop the eager ops inside from bumping version counters.
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     _library.impl(_name, lambda *args: None, "Meta")

@@ -16,7 +16,7 @@ from ..compiling import compile, rule_of
 from ..errors import FallbackWarning
 from ..stepping import RuleStep
 from .configs import Config
-from .counts import Count
+from .counts import EAGER, Count
 from .launches import count_launches
 from .parity import differences
 from .trial import STEPS, MakeOptimizer, Outcome, Problem, Trial
@@ -89,6 +89,9 @@ def measure(result: Result, trial: Trial, references: References | None, settlin
     with trial.next_step() as step, count_launches() as launches:
         step()
     result.launches = launches.count
+
+
+def _require_one_graph(result: Result) -> None:
     if result.graph_breaks:
         result.problems.append(f"graph breaks: expected 0, actual {result.graph_breaks}")
     if result.recompiles:
@@ -122,6 +125,9 @@ class ConfigCheck:
         if has_rule:
             trial.step_function = torch.compile(trial.optimizer.step)
         measure(result, trial, self._references, 1 if has_rule else SETTLING_STEPS)
+        if self._config.cls is self._config.stock and result.launches == EAGER:
+            return  # one of torch's own that is known not to compile; the table says so
+        _require_one_graph(result)
 
     def _plain_torch_compile(self, result: Result) -> None:
         trial = Trial(self._maker(self._config.stock or self._config.cls), self._problem)
@@ -129,6 +135,7 @@ class ConfigCheck:
         is_triton = result.backend == "triton"
         with stock_inductor.recorded_triton() if is_triton else stock_inductor.recorded_cpp():
             measure(result, trial, None if is_triton else self._references, SETTLING_STEPS)
+        _require_one_graph(result)
 
     def run(self, backend: str) -> Result:
         result, start = Result(self._config.name, backend), time.perf_counter()

@@ -150,6 +150,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         _DECAY | _MAXIMIZE | _CAPTURABLE,
         _TENSOR_LR | _DECAY | _MAXIMIZE | _CAPTURABLE,
     ],
+    "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY],
     "NAdam": [
         {"lr": 1e-3},
         _BETAS,

@@ -54,7 +54,7 @@ class Trial:
     def _context(self) -> Iterator[None]:
         """Counters follow the default dtype, and some optimizers draw random numbers."""
         counter_dtype = torch.float64 if self._dtype == torch.float64 else torch.float32
-        devices = [] if self._problem.device == "cpu" else None
+        devices: list[int] | None = [] if self._problem.device == "cpu" else None
         with _default_dtype(counter_dtype), torch.random.fork_rng(devices):
             torch.manual_seed(self._steps)
             yield

@@ -13,7 +13,7 @@ from ..slots import Slot
 from ..work import Selection, Work
 from . import memory
 from .backend import Kernel
-from .kernels import GRAD_POSITION, KernelSpec
+from .spec import GRAD_POSITION, KernelSpec
 
 _address_of = Tensor.data_ptr
 

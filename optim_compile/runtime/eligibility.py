@@ -6,10 +6,10 @@ from ..adapters import core
 from ..slots import LAZY_VIEW, Slot
 from ..work import Work
 from . import memory
+from .kernels import backend_for
 
 _COUNTER_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ELEMENT_DTYPES = (*_COUNTER_DTYPES, torch.complex128, torch.complex64, torch.complex32)
-_DEVICES = {None: ("cpu", "cuda"), "cpp": ("cpu",), "triton": ("cpu", "cuda")}
 
 OVERLAP = "it shares memory with another tensor of the step"
 
@@ -35,7 +35,7 @@ def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
             slot.doubt = "it or its state is an inference tensor"
     if slot.doubt or reason:
         return slot.doubt or reason
-    if param.device.type not in _DEVICES[backend]:
+    if backend_for(param.device, backend) is None:
         return f"there is no back end for {param.device.type} tensors"
     if param.dtype not in _ELEMENT_DTYPES or any(c.dtype not in _COUNTER_DTYPES for c in counters):
         return "it or a counter in its state has a dtype that kernels do not take"

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..errors import FallbackError, FallbackWarning
 from ..rule import Rule
 from ..work import Work
-from .kernels import KernelSpec
 from .plan import Plan
+from .spec import KernelSpec
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,20 @@ _optimizers: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 _numbers = count()
 
 
+def new_handle(optimizer: object) -> Tensor:
+    """A tensor, because a graph with a number baked in would serve one optimizer only."""
+    number = next(_numbers)
+    _optimizers[number] = optimizer
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
 class Runtime:
     def __init__(self, optimizer: object, rule: Rule, options: Options) -> None:
         self.engine = Engine(rule, options)
         self.eager = EagerEngine(rule)
         self.unstarted: dict[int, Any] = {}  # see `Work.unstarted`
-        number = next(_numbers)
-        _optimizers[number] = optimizer
-        # A tensor, because a graph with a number baked in would serve one optimizer only.
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(number, device="cpu")
+        self.handle = new_handle(optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each copy of an optimizer makes its own."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..adapters import core
 
 # Addresses below this are offsets into a storage that was freed.
-_NULL_PAGE = 4096
+NULL_PAGE = 4096
 _END_OF_MEMORY = 1 << 63
 NOWHERE = 1 << 62  # stands for a missing gradient: it overlaps nothing
 
@@ -85,7 +85,7 @@ class WrittenMemory:
     """What a step writes. Gradients move between steps, and are checked against it each time."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._edges = [0, _NULL_PAGE]
+        self._edges = [0, NULL_PAGE]
         for end, run in _clusters(spans):
             self._edges += run[0].start, end
         # For each position among the edges, how far a range that starts there may reach.

@@ -15,7 +15,8 @@ from ..work import Work
 from . import memory
 from .bucket import Bucket
 from .eligibility import OVERLAP, obstacle
-from .kernels import KernelSpec, kernel_for
+from .kernels import backend_for, load_kernel
+from .spec import KernelSpec
 
 Report = Callable[[Work, int, str], None]  # told of each parameter that runs eagerly, and why
 
@@ -74,7 +75,8 @@ class Plan:
 
     def _spec(self, slot: Slot) -> KernelSpec:
         param, counters = slot.param, (slot.state[key].dtype for key in slot.variant.counter_keys)
-        backend = self._backend or ("cpp" if param.is_cpu else "triton")
+        backend = backend_for(param.device, self._backend)
+        assert backend is not None
         return KernelSpec(
             slot.variant, backend, param.device, param.dtype.to_real(), tuple(counters), self._unscales
         )
@@ -96,7 +98,7 @@ class Plan:
             reason = slot.doubt or obstacles.get(slot.index)
             if reason is None:
                 spec = self._spec(slot)
-                if not isinstance(kernel := kernel_for(spec), str):
+                if not isinstance(kernel := load_kernel(spec, spec.backend, spec.device), str):
                     by_spec[spec, kernel].append(slot)
                     continue
                 reason = kernel

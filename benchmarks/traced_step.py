@@ -1,0 +1,92 @@
+"""Optimizers without a rule on ResNet-50, under a schedule: compile time against stock, and step time."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import timm.optim
+import torch
+from memory_floor import floor_of
+from step_time import Parameters, medians
+
+import optim_compile as oc
+
+WAYS = {
+    "stock": lambda optimizer: torch.compile(optimizer.step),
+    "ours": lambda optimizer: oc.compile(optimizer).step,
+}
+STOCK_LIMIT_SECONDS = 300
+
+
+def scheduled(step: Callable[[], object], optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    def run() -> None:
+        optimizer.param_groups[0]["lr"] *= 0.999
+        step()
+
+    return run
+
+
+def first_three_steps(name: str, way: str) -> float:
+    optimizer = getattr(timm.optim, name)(Parameters("resnet50", torch.float32).params)
+    start = time.perf_counter()
+    step = scheduled(WAYS[way](optimizer), optimizer)
+    for _ in range(3):
+        step()
+    return time.perf_counter() - start
+
+
+def in_a_cold_process(name: str, way: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"OPTIM_COMPILE_CACHE": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        command = [sys.executable, __file__, name, "--measure", way]
+        try:
+            return float(subprocess.check_output(command, env=env, timeout=STOCK_LIMIT_SECONDS))
+        except subprocess.TimeoutExpired:
+            return float("inf")
+
+
+def step_times(name: str) -> dict[str, float]:
+    data = Parameters("resnet50", torch.float32)
+    eager, ours = (getattr(timm.optim, name)(data.params) for _ in range(2))
+    steps = {
+        "eager": scheduled(eager.step, eager),
+        "ours": scheduled(oc.compile(ours, strict=True).step, ours),
+    }
+    for _ in range(8):
+        steps["ours"]()
+    floors = {}
+    for _ in range(2):
+        data.swap()
+        floors[data.turn] = floor_of(ours)
+    return medians(steps | {"floor": lambda: floors[data.turn]()}, data, rounds=15)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["Lion", "AdaBelief"], help="classes of timm.optim")
+    parser.add_argument("--no-compile-times", action="store_true")
+    parser.add_argument("--measure", choices=WAYS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    for name in args.names:
+        if args.measure:
+            return print(first_three_steps(name, args.measure))
+        if not args.no_compile_times:
+            stock, ours = (in_a_cold_process(name, way) for way in WAYS)
+            print(
+                f"{name}: first three steps {ours:.1f} s, stock {stock:.1f} s: {stock / ours:.1f}x",
+                flush=True,
+            )
+        ms = {label: seconds * 1e3 for label, seconds in step_times(name).items()}
+        ratios = f"{ms['eager'] / ms['ours']:.2f}x eager, {ms['ours'] / ms['floor']:.2f} of the floor"
+        print(
+            f"{name}: step {ms['ours']:.2f} ms, eager {ms['eager']:.2f}, floor {ms['floor']:.2f}: {ratios}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

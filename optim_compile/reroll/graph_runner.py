@@ -1,0 +1,131 @@
+"""Runs one Dynamo graph: what is left over as eager calls, and then a launch for each body."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import add, le
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ..adapters import core, dynamo
+from ..lowerings import table as layout
+from ..runtime import memory
+from ..runtime.kernels import backend_for, load_kernel
+from .body import Body, body_of
+from .dataflow import Dataflow
+from .remainder import Group, Remainder
+from .strands import Strand, find_strands, spread_obstacles
+
+_address_of = Tensor.data_ptr
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    return memory.has_address(tensor) and not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference())
+
+
+def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
+    members: dict[tuple[Body, torch.device], list[tuple[Strand, list[Any]]]] = defaultdict(list)
+    spread_obstacles(strands)
+    for strand in strands:
+        if not strand.obstacle and strand.has_effect:
+            body, scalars = body_of(strand)
+            members[body, strand.operands[0].example.device].append((strand, scalars))
+    kernels = {}
+    for (body, device), found in members.items():
+        name = backend_for(device, backend)
+        kernel = (
+            load_kernel(body, name, device) if name else f"there is no back end for {device.type} tensors"
+        )
+        if isinstance(kernel, str):
+            for strand, _ in found:
+                strand.obstacle = kernel
+        else:
+            kernels[body, device] = kernel
+    spread_obstacles(strands)
+    kept = (
+        (kernel, [pair for pair in members[key] if not pair[0].obstacle]) for key, kernel in kernels.items()
+    )
+    return [Group(kernel, [s for s, _ in pairs], [v for _, v in pairs]) for kernel, pairs in kept if pairs]
+
+
+class _Launch:
+    def __init__(self, group: Group, scalar_rows: list[int]) -> None:
+        elements = ((cell for cell in s.operands if not s.is_counter(cell)) for s in group.strands)
+        numels = [next(cells).example.numel() for cells in elements]
+        self._start = layout.FIRST_ADDRESS * len(numels)
+        self._table = array(
+            "q", [*numels, *scalar_rows, *[0] * (len(numels) * len(group.strands[0].operands))]
+        )
+        self._launch = group.kernel(self._table, numels)
+
+    def __call__(self, operands: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        self._table[self._start :] = array("q", map(_address_of, operands))
+        self._launch(scalars, None)
+
+
+class GraphRunner:
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], backend: str | None) -> None:
+        placeholders = list(module.graph.find_nodes(op="placeholder"))
+        wrapped = {
+            node
+            for node in module.graph.nodes
+            if dynamo.is_wrapped_input(node) or dynamo.is_wrapped_output(node)
+        }
+        self._module, self._flow = module, Dataflow.of(module.graph, wrapped)
+        cells = {
+            index: self._flow.values[node]
+            for index, node in enumerate(placeholders)
+            if node in self._flow.values
+        }
+        self._groups: list[Group] = []
+        self._fused: list[Strand] = []
+        self._placed: list[int] = []
+        self.obstacle: str | None = "a tensor changes shape"  # why some parameter's ops run eagerly
+        if all(type(n) is int for cell in cells.values() for n in cell.example.shape):
+            unaddressable = {cell for index, cell in cells.items() if not _is_addressable(inputs[index])}
+            strands = find_strands(self._flow, unaddressable)
+            self._groups = _fusable_groups(strands, backend)
+            self._fused = [strand for strand in strands if not strand.obstacle]
+            self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.has_elements), None)
+        if self._groups:
+            self._placed = [
+                index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()
+            ]
+        self._extents = [memory.byte_extent(inputs[index]) for index in self._placed]
+        self._integers = {
+            index: node
+            for index, node in enumerate(placeholders)
+            if isinstance(node.meta.get("example_value"), torch.SymInt)
+        }
+        self._forms: dict[tuple[bool, bool], tuple[Remainder, list[_Launch]]] = {}
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self._groups)
+
+    def can_launch(self, inputs: Sequence[Any]) -> bool:
+        """Dynamo's guards cover all but addresses. Strands are independent only if no two inputs overlap."""
+        starts = list(map(_address_of, map(inputs.__getitem__, self._placed)))
+        ends = sorted(map(add, starts, self._extents))
+        return all(map(le, [memory.NULL_PAGE, *ends], sorted(starts)))
+
+    def run(self, inputs: Sequence[Any], launches_kernels: bool, on_start: Callable[[], None]) -> Any:
+        # Every parameter has its own step count, but they mostly agree; then the maths is done once.
+        agree = len(set(map(inputs.__getitem__, self._integers))) == 1
+        if (agree, launches_kernels) not in self._forms:
+            fused, groups = (self._fused, self._groups) if launches_kernels else ([], [])
+            equal = list(self._integers.values()) if agree else []
+            remainder = Remainder(self._module, self._flow, fused, groups, equal)
+            self._forms[agree, launches_kernels] = (
+                remainder,
+                list(map(_Launch, groups, remainder.scalar_rows)),
+            )
+        remainder, launches = self._forms[agree, launches_kernels]
+        outputs, arguments, bumped = remainder.run(on_start, *inputs)
+        core.bump_versions(bumped)
+        for launch, (operands, scalars) in zip(launches, arguments):
+            launch(operands, scalars)
+        return outputs

@@ -1,0 +1,34 @@
+"""A sample of `benchmarks/sweep.py`: optimizers that people install."""
+
+import pytest
+import torch
+
+import optim_compile as oc
+from optim_compile.testing import assert_parity
+
+pytest.importorskip("timm", reason="needs the `others` extra")
+sweep = pytest.importorskip("sweep")
+
+ELEMENTWISE = [
+    *("timm.Lion", "timm.AdaBelief", "timm.Adan", "timm.NAdamLegacy", "lion_pytorch.Lion"),
+    *("pytorch_optimizer.Yogi", "pytorch_optimizer.AdEMAMix", "schedulefree.AdamWScheduleFree"),
+]
+OTHERS = ["timm.Lamb", "timm.Mars", "timm.Lookahead", "pytorch_optimizer.Prodigy", "transformers.Adafactor"]
+
+
+@pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
+@pytest.mark.parametrize("name", ELEMENTWISE + OTHERS)
+def test_parity_over_fifty_steps(name):
+    result = sweep.examine(sweep.exported()[name])
+    assert result["wrong"] == []
+    assert result["settles"] == (name in ELEMENTWISE)
+
+
+@pytest.mark.parametrize("backend", ["cpp", "triton"])
+def test_our_lion_is_the_published_one(backend):
+    from lion_pytorch import Lion
+
+    def options(cls):
+        return lambda params: cls(params, lr=0.01, weight_decay=0.1)
+
+    assert_parity(options(oc.Lion), reference=options(Lion), backend=backend, dtype=torch.float32)

@@ -1,0 +1,390 @@
+"""`compile` on optimizers that have no rule: the result is eager's, whatever the step does."""
+
+import copy
+import math
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from support import assert_same, changes_nothing, device_of, every_backend, make_params, params_of, set_grads
+from torch.nn import Parameter
+
+import optim_compile as oc
+from optim_compile.harness.launches import count_launches
+
+
+class Loop(torch.optim.Optimizer):
+    """Calls `update(param, state, group, position)` for each parameter with a gradient."""
+
+    def __init__(self, params, update=None):
+        super().__init__(params, {"lr": 0.1, "update": update or adam})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            for position, param in enumerate(group["params"]):
+                if param.grad is not None:
+                    group["update"](param, self.state[param], group, position)
+        return loss
+
+
+def adam(p, state, group, position):
+    if not state:
+        state.update(step=0, m=torch.zeros_like(p), v=torch.zeros_like(p))
+    state["step"] += 1
+    state["m"].lerp_(p.grad, 0.1)
+    state["v"].mul_(0.99).addcmul_(p.grad, p.grad, value=0.01)
+    denominator = (state["v"].sqrt() / math.sqrt(1 - math.pow(0.99, state["step"]))).add_(1e-8)
+    p.addcdiv_(state["m"], denominator, value=-group["lr"] / (1 - 0.9 ** state["step"]))
+
+
+def tensor_counter(p, state, group, position):
+    if not state:
+        state["step"] = torch.zeros((), device=p.device)
+    state["step"] += 1
+    p.sub_(p.grad * group["lr"] / (1 - 0.5 ** state["step"]))
+
+
+def rebinds_state(p, state, group, position):
+    state["m"] = 0.9 * state.get("m", p.grad) + torch.where(p.grad > 0, p.grad, 0.5)
+    state["previous"] = p.detach().clone()
+    p -= group["lr"] * state["m"].clamp(-1, 1)
+
+
+def through_data(p, state, group, position):
+    p.data.add_(p.grad.data, alpha=-group["lr"])
+    state["weights"] = p.data
+
+
+def by_shape_and_position(p, state, group, position):
+    p.mul_(1 - 0.01 * p.dim()).sub_(
+        p.grad / p.numel(), alpha=group["lr"] * 0.8**position / math.sqrt(p.shape[0])
+    )
+
+
+def writes_the_gradient(p, state, group, position):
+    torch.maximum(p.grad.neg_(), p, out=p.grad)
+    p.sub_(p.grad, alpha=min(group["lr"], 1 / group["step"]))
+
+
+def float_state(p, state, group, position):
+    state["scale"] = state.get("scale", 1.0) * 0.9 + group["lr"]
+    p.add_(p.grad, alpha=-state["scale"])
+
+
+def every_third_step(p, state, group, position):
+    p.sub_(p.grad, alpha=group["lr"])
+    if group["step"] % 3 == 0:
+        p.mul_(0.5)
+
+
+def python_random(p, state, group, position):
+    p.sub_(p.grad * random.random())
+
+
+def noisy(p, state, group, position):
+    p.sub_(p.grad + torch.randn_like(p), alpha=group["lr"])
+
+
+def reads_a_norm(p, state, group, position):
+    p.sub_(p.grad, alpha=group["lr"] / p.grad.norm().item())
+
+
+def branches_on_a_value(p, state, group, position):
+    p.sub_(p.grad, alpha=group["lr"] if p.grad.sum().item() > 0 else 0.01)
+
+
+def replaces_data(p, state, group, position):
+    old = p.data
+    p.data = p.data - group["lr"] * p.grad
+    state["moved"] = p.data - old
+
+
+def writes_through_a_view(p, state, group, position):
+    p.sub_(p.grad, alpha=group["lr"])
+    p.view(-1)[0] = 0
+    p.mul_(0.9)
+
+
+def reads_its_neighbour(p, state, group, position):
+    p.sub_(p.grad * group["params"][position - 1].mean(), alpha=group["lr"])
+
+
+def bakes_in_the_step(p, state, group, position):
+    p.sub_(p.grad, alpha=group["lr"] / len(str(group["step"] ** 9)))
+
+
+def divides_by_zero_once(p, state, group, position):
+    try:
+        scale = 1 / (group["step"] * 0.5 - 3)
+    except ZeroDivisionError:
+        scale = 0.0
+    p.sub_(p.grad, alpha=scale)
+
+
+def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **tolerances):
+    """Returns the compiled optimizer, the launches of its last step, and its fallback warnings."""
+    eager, ours = (make(params(device=device_of(path))) for _ in range(2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", oc.FallbackWarning)
+        assert oc.compile(ours, backend="triton" if path == "triton" else None) is ours
+        schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(side, 20) for side in (eager, ours)]
+        for seed in range(steps):
+            for optimizer, scheduler in zip((eager, ours), schedulers):
+                set_grads(params_of(optimizer), seed)
+                torch.manual_seed(seed)
+                random.seed(seed)
+                if edit:
+                    edit(params_of(optimizer), seed)
+                with count_launches() as launches:
+                    optimizer.step()
+                scheduler.step()
+            assert_same(ours, eager, **tolerances)
+            torch.testing.assert_close(*([param.grad for param in params_of(side)] for side in (ours, eager)))
+            assert ours.param_groups[0].get("step") == eager.param_groups[0].get("step")
+    return ours, launches, [str(w.message) for w in caught if w.category is oc.FallbackWarning]
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "update",
+    [
+        adam,
+        tensor_counter,
+        rebinds_state,
+        through_data,
+        by_shape_and_position,
+        writes_the_gradient,
+        float_state,
+        every_third_step,
+    ],
+)
+def test_an_elementwise_loop_becomes_one_kernel(update, path):
+    ours, launches, caught = train_both(lambda params: Loop(params, update), path)
+    assert (launches.total, caught) == (2 if update is tensor_counter and path != "compiled" else 1, [])
+    assert launches.kernels == launches.total and ours._runtime.graphs <= 4
+
+
+@pytest.mark.parametrize(
+    ("update", "reason"),
+    [
+        (noisy, "`randn_like` is not elementwise"),
+        (branches_on_a_value, "Dynamo cannot trace it at " + __file__),
+        (replaces_data, "runs eagerly"),
+        (writes_through_a_view, "`view` is not elementwise"),
+        (reads_its_neighbour, "`mean` is not elementwise"),
+        (bakes_in_the_step, "runs eagerly"),
+        (divides_by_zero_once, "runs eagerly"),
+    ],
+)
+def test_anything_else_is_eager_with_one_warning(update, reason):
+    _, launches, caught = train_both(lambda params: Loop(params, update), steps=12)
+    assert launches.kernels == 0
+    assert len(caught) == 1 and reason in caught[0]
+
+
+@pytest.mark.parametrize("update", [reads_a_norm, python_random])
+def test_numbers_from_outside_reach_the_kernel(update):
+    assert train_both(lambda params: Loop(params, update))[1].kernels == 1
+
+
+def test_a_step_that_keeps_recompiling_settles_on_eager():
+    def indexes_by_step(p, state, group, position):
+        p.sub_(p.grad, alpha=[0.1 / (index + 1) for index in range(40)][group["step"]])
+
+    ours, launches, caught = train_both(lambda params: Loop(params, indexes_by_step), steps=14)
+    assert launches.kernels == 0 and ours._runtime.graphs == 8
+    assert len(caught) == 1 and "keeps recompiling" in caught[0]
+
+
+class Clipped(torch.optim.Optimizer):
+    """Foreach ops, scaled by a sum over all parameters."""
+
+    def __init__(self, params, rescale_after=False):
+        super().__init__(params, {"lr": 0.1})
+        self.rescale_after = rescale_after
+
+    @torch.no_grad()
+    def step(self):
+        params = self.param_groups[0]["params"]
+        grads = [param.grad for param in params]
+        scale = 1 / torch.stack(torch._foreach_norm(grads)).sum()
+        updates = torch._foreach_mul(grads, scale)
+        if self.rescale_after:
+            scale.mul_(100)
+        torch._foreach_addcmul_(params, updates, torch._foreach_abs(grads), [-1.0, -2.0, -3.0])
+        torch._foreach_add_(params, updates, alpha=-self.param_groups[0]["lr"])
+
+
+@every_backend
+def test_foreach_ops_after_a_sum_over_all_parameters(path):
+    assert train_both(Clipped, path)[1].kernels == 1
+
+
+def test_a_scalar_tensor_that_changes_after_its_use():
+    _, _, caught = train_both(lambda params: Clipped(params, rescale_after=True))
+    assert len(caught) == 1
+
+
+def kahan(p, state, group, position):
+    carry = state.setdefault("carry", torch.zeros_like(p)).add_(p.grad * 2**-10)
+    before = p.clone()
+    p.add_(carry)
+    carry.add_(before.sub_(p))
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_rounds_after_each_op(dtype, path):
+    def params(device):
+        return make_params(dtype=dtype, device=device)
+
+    assert train_both(lambda params: Loop(params, kahan), path, params=params, rtol=0, atol=0)[1].total == 1
+
+
+def test_unequal_step_counts_and_odd_tensors():
+    def params(device):
+        odd = make_params([(), (0,), (2, 3, 2, 2)], torch.float64)
+        odd[2].data = odd[2].data.to(memory_format=torch.channels_last)
+        return make_params() + odd
+
+    def rest_at_first(params, seed):
+        if seed < 2:
+            params[1].grad = None
+
+    _, launches, caught = train_both(Loop, params=params, edit=rest_at_first)
+    assert (launches.total, caught) == (2, [])
+
+
+def test_a_complex_parameter_runs_eagerly_beside_the_kernel():
+    def params(device):
+        return make_params() + make_params([(3,)], torch.complex64)
+
+    _, launches, caught = train_both(lambda params: Loop(params, through_data), params=params)
+    assert launches.kernels == 1 and len(caught) == 1 and "complex" in caught[0]
+
+
+def test_views_of_one_buffer_stay_in_the_kernel():
+    def params(device):
+        return [Parameter(view) for view in torch.arange(20.0).split([3, 10, 7])]
+
+    assert train_both(Loop, params=params)[1].total == 1
+
+
+def test_a_gradient_that_comes_to_alias_a_parameter():
+    def alias(params, seed):
+        if seed == 5:
+            params[1].grad = params[0].detach().flatten()[:7]
+
+    _, launches, caught = train_both(Loop, edit=alias)
+    assert launches.total == 1 and len(caught) == 1 and "share memory" in caught[0]
+
+
+@pytest.mark.parametrize(("update", "is_bumped"), [(adam, True), (through_data, False)])
+def test_versions_are_bumped_as_in_eager(update, is_bumped):
+    ours = train_both(lambda params: Loop(params, update), steps=4)[0]
+    param = params_of(ours)[0]
+    before = param._version
+    ours.step()
+    assert (param._version > before) == is_bumped
+    assert ours.state[param].get("weights") is not param
+
+
+def test_closures_and_hooks():
+    calls = []
+    eager, ours = Loop(make_params()), oc.compile(Loop(make_params()), strict=True)
+    ours.register_step_post_hook(lambda *_: calls.append("hook"))
+    for _ in range(4):
+        losses = []
+        for optimizer in (eager, ours):
+
+            def closure(optimizer=optimizer):
+                calls.append("closure")
+                optimizer.zero_grad()
+                loss = sum(param.square().sum() for param in params_of(optimizer))
+                loss.backward()
+                return loss
+
+            with count_launches() as launches:
+                losses.append(optimizer.step(closure=closure))
+        torch.testing.assert_close(*losses)
+    assert launches.kernels == 1 and calls == ["closure", "closure", "hook"] * 4
+    assert_same(ours, eager)
+
+
+def test_a_closure_that_is_called_many_times():
+    def minimise(wrap):
+        param = Parameter(torch.tensor([3.0, -2.0]))
+        optimizer = wrap(torch.optim.LBFGS([param], max_iter=3))
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (param - 1).pow(4).sum()).backward()
+            return loss
+
+        return [optimizer.step(closure).item() for _ in range(3)]
+
+    with pytest.warns(oc.FallbackWarning, match="closure"):
+        assert minimise(oc.compile) == minimise(lambda optimizer: optimizer)
+
+
+@pytest.mark.parametrize("update", [noisy, branches_on_a_value])
+def test_strict_changes_nothing(update):
+    optimizer = oc.compile(Loop(make_params(), update), strict=True)
+    set_grads(params_of(optimizer), 0)
+    for _ in range(2):
+        with changes_nothing(optimizer), pytest.raises(oc.FallbackError):
+            optimizer.step()
+    assert "step" not in optimizer.param_groups[0]
+
+
+def test_an_error_in_the_step_is_the_users_own_and_not_the_end_of_compiling():
+    def refuses_sparse(p, state, group, position):
+        if p.grad.is_sparse:
+            raise ValueError("dense only")
+        p.sub_(p.grad)
+
+    optimizer = oc.compile(Loop(make_params([(3,)]), refuses_sparse))
+    params_of(optimizer)[0].grad = torch.ones(3).to_sparse()
+    with pytest.raises(ValueError, match="dense only"):
+        optimizer.step()
+    params_of(optimizer)[0].grad = torch.ones(3)
+    with count_launches() as launches:
+        optimizer.step()
+    assert launches.kernels == 1
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
+)
+def test_copies_are_compiled_and_independent(duplicate):
+    original = train_both(Loop, steps=3)[0]
+    twin = duplicate(original)
+    for optimizer in (twin, original):
+        set_grads(params_of(optimizer), 7)
+        with count_launches() as launches:
+            optimizer.step()
+        assert launches.kernels == 1
+    assert_same(twin, original, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("graphs")
+def test_under_torch_compile():
+    eager, ours = Loop(make_params()), oc.compile(Loop(make_params()))
+    whole = torch.compile(ours.step, fullgraph=True)
+    larger = torch.compile(lambda: (ours.step(), params_of(ours)[0].detach() + 1)[1])
+    for seed in range(8):
+        for optimizer in (eager, ours):
+            set_grads(params_of(optimizer), seed)
+            optimizer.param_groups[0]["lr"] = 0.1 / (seed + 1)
+        eager.step()
+        with count_launches() as launches:
+            result = whole() if seed < 5 else larger()
+        assert_same(ours, eager)
+        assert launches.kernels == 1 or seed == 0
+    torch.testing.assert_close(result, params_of(eager)[0].detach() + 1)
