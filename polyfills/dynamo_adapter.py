@@ -179,11 +179,13 @@ def _patch_power_operator() -> AbstractContextManager[Any]:
 
     def call_function(self: Variable, tx: Translator, args: Any, kwargs: Any) -> Variable:
         is_power = self.fn is operator.pow or self.fn is pow or self.fn is operator.ipow
-        if is_power and not kwargs and any(arg.is_tensor() for arg in args):
+        if is_power and len(args) == 2 and not kwargs and any(arg.is_tensor() for arg in args):
             in_place = self.fn is operator.ipow and args[0].is_tensor()
             result = _call_polyfill(tx, "pow_" if in_place else "pow", list(args), {})
             if result is not None:
                 return result
+            if self.fn is pow:  # some versions trace only the operator
+                return stock(BuiltinVariable(operator.pow), tx, args, kwargs)
         return stock(self, tx, args, kwargs)
 
     return patch.object(BuiltinVariable, "call_function", call_function)

@@ -72,6 +72,8 @@ def samples(name, dtype):
     function = OVERLOADS[name] if op == "zero" else getattr(torch, f"_foreach_{op}")
     for sample in info.sample_inputs("cpu", dtype, num_input_tensors=[3], allow_higher_dtype_scalars=True):
         kwargs = {key: value for key, value in sample.kwargs.items() if key != "disable_fastpath"}
+        if isinstance(kwargs.get("value"), list):  # newer samples use the keyword of another front end
+            kwargs["scalars"] = kwargs.pop("value")
         if name.endswith(".Tensor") and "scalars" in kwargs:
             kwargs["scalars"] = torch.as_tensor(kwargs["scalars"])
         try:
