@@ -51,10 +51,10 @@ lint: $(VENV)/.has-dev
 	cp -R optim_compile build/typed/ && cp -R lowerings polyfills build/typed/optim_compile/
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p optim_compile
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/traced_step.py
 
-sweep: $(VENV)/.has-bench
+sweep: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sweep.py

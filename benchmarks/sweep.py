@@ -13,6 +13,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from optim_compile.harness.trial import MakeOptimizer, Problem, Trial
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50
 SHAPES = ((12, 8), (8,), (6, 4, 3, 3))
+TIMED_SHAPES = ((256, 256), (256,)) * 6
 PROBLEMS = [Problem(SHAPES), Problem(((12, 8), (8, 12))), Problem(SHAPES, gradients="closure")]
 # What a constructor may want in place of a list of parameters, and for an argument without a default.
 ARRANGEMENTS: list[Callable[[list[torch.Tensor]], Any]] = [
@@ -93,17 +95,21 @@ class Elementwise(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def median_step(trial: Trial) -> float:
-    seconds = []
-    for _ in range(5):
-        with trial.next_step() as step:
-            start = time.perf_counter()
-            step()
-            seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+def speed_up(make: MakeOptimizer, problem: Problem) -> float:
+    """Eager's median step over the compiled one's, interleaved, on a larger set than parity needs."""
+    larger = replace(problem, shapes=TIMED_SHAPES)
+    trials = [Trial(maker, larger).train(8) for maker in (make, lambda params: oc.compile(make(params)))]
+    seconds: list[list[float]] = [[], []]
+    for _ in range(9):
+        for trial, samples in zip(trials, seconds):
+            with trial.next_step() as step:
+                start = time.perf_counter()
+                step()
+                samples.append(time.perf_counter() - start)
+    return round(statistics.median(seconds[0]) / statistics.median(seconds[1]), 2)
 
 
-def examine(cls: type) -> dict[str, Any]:
+def examine(cls: type, timed: bool = False) -> dict[str, Any]:
     try:
         make, problem, eager = working_setup(cls)
     except Exception as error:
@@ -134,7 +140,7 @@ def examine(cls: type) -> dict[str, Any]:
         "graphs": engine.graphs,
         "launches": launches.count,
         "settles": engine.graphs <= 4 and 0 < launches.kernels <= launches.total <= 2,
-        "speed-up": round(median_step(eager) / median_step(compiled), 2),
+        "speed-up": speed_up(make, problem) if timed and launches.kernels else None,
         "reason": engine.reason,
     }
 
@@ -149,7 +155,7 @@ def main() -> None:
     for name, cls in exported().items():
         if not args.names or name in args.names:
             with contextlib.redirect_stdout(io.StringIO()):
-                results[name] = examine(cls)
+                results[name] = examine(cls, timed=True)
             print(name, json.dumps(results[name]), flush=True)
     totals = Counter(["exported"] * len(results))
     for result in (result for result in results.values() if "skipped" not in result):
@@ -157,6 +163,13 @@ def main() -> None:
         totals.update({"elementwise and settled": result["elementwise"] and result["settles"]})
         totals.update({"ran a kernel": isinstance(result.get("launches"), int)})
     print(dict(totals))
+    for label, settles in (("settled", True), ("partly fused", False)):
+        if ratios := [
+            r["speed-up"] for r in results.values() if r.get("speed-up") and r["settles"] == settles
+        ]:
+            print(
+                f"speed-up, {len(ratios)} {label}: {min(ratios)} to {max(ratios)}, median {statistics.median(ratios)}"
+            )
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     raise SystemExit(bool(totals["wrong"]))

@@ -56,11 +56,12 @@ def _compiled_class(base: type[Optimizer], options: Options) -> type:
         "__doc__": base.__doc__,
         "__module__": __name__,
     }
+    metaclass: Any = type(base)
     # The base comes first: `__class__` can be assigned only if the two have one memory layout.
     if (rule := rule_of(base)) is None:
-        return type(base)(base.__name__, (base, TracedStep), namespace)
+        return metaclass(base.__name__, (base, TracedStep), namespace)
     bases = (base,) if issubclass(base, RuleStep) else (base, RuleStep)
-    return type(base)(base.__name__, bases, namespace | {"rule": rule})
+    return metaclass(base.__name__, bases, namespace | {"rule": rule})
 
 
 def _change_class(optimizer: Any, cls: type) -> None:

@@ -182,6 +182,13 @@ def test_a_wrong_formula_fails_against_torch(run, monkeypatch, tmp_path):
     assert len(ElementTree.parse(tmp_path / "report.xml").findall(".//failure")) == 2
 
 
+def test_a_fallback_fails_with_its_cause(run, monkeypatch):
+    monkeypatch.setattr("optim_compile.runtime.kernels._loaded", {})
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    status, output = run("-k", "adagrad-eps", "--backend", "cpp")
+    assert status == 1 and "expected 1, actual eager" in output and "no C++ compiler was found" in output
+
+
 def test_an_extra_launch_fails(run, monkeypatch):
     from optim_compile.runtime.bucket import Bucket
 

@@ -59,6 +59,7 @@ def test_assert_parity(backend):
         )
 
 
+@pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
 def test_assert_parity_refuses_a_comparison_of_eager_with_itself():
     def make(params):
         optimizer = torch.optim.SGD(params)

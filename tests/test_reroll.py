@@ -188,9 +188,13 @@ def test_anything_else_is_eager_with_one_warning(update, reason):
     assert len(caught) == 1 and reason in caught[0]
 
 
-@pytest.mark.parametrize("update", [reads_a_norm, python_random])
-def test_numbers_from_outside_reach_the_kernel(update):
-    assert train_both(lambda params: Loop(params, update))[1].kernels == 1
+def test_a_number_read_from_a_tensor_reaches_the_kernel():
+    assert train_both(lambda params: Loop(params, reads_a_norm))[1].kernels == 1
+
+
+def test_pythons_random_numbers_are_drawn_as_in_eager():
+    _, launches, caught = train_both(lambda params: Loop(params, python_random))
+    assert (launches.kernels, len(caught)) in [(1, 0), (0, 1)]  # older Dynamos recompile for each draw
 
 
 def test_a_step_that_keeps_recompiling_settles_on_eager():
@@ -388,3 +392,9 @@ def test_under_torch_compile():
         assert_same(ours, eager)
         assert launches.kernels == 1 or seed == 0
     torch.testing.assert_close(result, params_of(eager)[0].detach() + 1)
+
+
+@pytest.mark.parametrize("make", [Loop, Clipped])
+def test_with_the_polyfills_installed(make):
+    with oc.install():
+        assert train_both(make)[1].kernels == 1

@@ -36,6 +36,7 @@ class Result:
     parity: bool | None = None  # None: not checked
     seconds: float = 0.0
     problems: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)  # why anything ran eagerly
 
 
 def device_for(backend: str) -> str:
@@ -99,9 +100,7 @@ def _require_one_graph(result: Result) -> None:
 
 
 def compiled_trial(make: MakeOptimizer, problem: Problem, backend: Any) -> Trial:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)  # the launch count says so
-        return Trial(lambda params: compile(make(params), backend=backend), problem)
+    return Trial(lambda params: compile(make(params), backend=backend), problem)
 
 
 class ConfigCheck:
@@ -140,11 +139,13 @@ class ConfigCheck:
     def run(self, backend: str) -> Result:
         result, start = Result(self._config.name, backend), time.perf_counter()
         torch.compiler.reset()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
+            warnings.simplefilter("always", FallbackWarning)
             try:
                 (self._plain_torch_compile if self._stock else self._ours)(result)
             except Exception as error:  # one config's crash must not hide the others
                 result.problems.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        result.fallbacks = [str(warning.message) for warning in caught]
         result.seconds = time.perf_counter() - start
         return result

@@ -30,7 +30,7 @@ def print_table(results: Sequence[Result], console: Console) -> None:
         table.add_row(*texts, style="red" if result.problems else None)
     console.print(table)
     for result in results:
-        for problem in result.problems:
+        for problem in result.problems + result.fallbacks if result.problems else ():
             console.print(Text(f"{result.config} [{result.backend}]: {problem}", "red"), soft_wrap=True)
     failed = sum(bool(result.problems) for result in results)
     console.print(f"{len(results) - failed} passed, {failed} failed", highlight=False)

@@ -1,6 +1,7 @@
 """The base class of our optimizers: checks arguments and loads checkpoints."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -53,7 +54,7 @@ class RuleOptimizer(RuleStep):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         super().__init__(params, defaults)
 
-    @property
+    @cached_property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler leaves unscaling to us. It changes what trainers do, so only where torch has it too."""
         return bool(self.defaults.get("fused"))

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from .elementwise import Call, canonical, name_of
+
+# FX types it for nodes and literals only; here the leaves may be cells.
+map_aggregate: Any = torch.fx.node.map_aggregate
 
 
 @dataclass(eq=False)

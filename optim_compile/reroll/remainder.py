@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ..adapters import dynamo
 from ..runtime.backend import Kernel
-from .dataflow import Cell, Dataflow
+from .dataflow import Cell, Dataflow, map_aggregate
 from .strands import Strand
 
 
@@ -124,10 +124,8 @@ class Remainder:
     def _home(self, cell: Cell) -> Node:
         if cell not in self._homes:  # a kernel's result that outlives the step
             example = cell.example
-            geometry, options = (
-                (tuple(example.shape), example.stride()),
-                {"dtype": example.dtype, "device": example.device},
-            )
+            geometry = tuple(example.shape), example.stride()
+            options: dict[str, Any] = {"dtype": example.dtype, "device": example.device}
             self._homes[cell] = self._graph.call_function(torch.empty_strided, geometry, options)
         return self._homes[cell]
 

@@ -65,7 +65,7 @@ def _connect(ops: list[Op]) -> list[Strand]:
                 leaders[leader(op)] = leader(cell)
 
     # Scalar maths that serves one parameter alone, such as its step counter's, joins that parameter.
-    served = defaultdict(set)
+    served: dict[Op | Cell, set[Op | Cell]] = defaultdict(set)
     for cell, reading in readers.items():
         served[leader(cell)].update(map(leader, reading))
     apart = {leader(op) for op in ops if op.call is None or any(map(_stays_apart, (*op.reads, *op.writes)))}
