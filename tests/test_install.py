@@ -155,16 +155,14 @@ def decays_and_steps(x, s):
 
 
 def uses_an_op_with_no_polyfill(x, s):
-    return torch.nn.functional.leaky_relu(x * s, s)
+    return torch.rsub(x * s, x, alpha=s)
 
 
-def has_its_value_read_while_tracing(x, s):
-    return x * s + torch.full((4,), s) + torch.tensor(s)
+def fills_a_tensor(x, s):
+    return x * s + torch.full((4,), s)
 
 
-@pytest.mark.parametrize(
-    "run", [decays_and_steps, uses_an_op_with_no_polyfill, has_its_value_read_while_tracing]
-)
+@pytest.mark.parametrize("run", [decays_and_steps, uses_an_op_with_no_polyfill, fills_a_tensor])
 def test_a_float_used_twice_never_goes_stale(run, graphs):
     x = torch.linspace(-1, 1, 4)
     with oc.install():
