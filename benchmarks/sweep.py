@@ -164,12 +164,10 @@ def main() -> None:
         totals.update({"ran a kernel": isinstance(result.get("launches"), int)})
     print(dict(totals))
     for label, settles in (("settled", True), ("partly fused", False)):
-        if ratios := [
-            r["speed-up"] for r in results.values() if r.get("speed-up") and r["settles"] == settles
-        ]:
-            print(
-                f"speed-up, {len(ratios)} {label}: {min(ratios)} to {max(ratios)}, median {statistics.median(ratios)}"
-            )
+        ratios = [r["speed-up"] for r in results.values() if r.get("speed-up") and r["settles"] == settles]
+        if ratios:
+            spread = f"{min(ratios)} to {max(ratios)}, median {statistics.median(ratios):.2f}"
+            print(f"speed-up of the {len(ratios)} {label}: {spread}")
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     raise SystemExit(bool(totals["wrong"]))
