@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch.fx import Graph, GraphModule, Node
@@ -71,6 +72,11 @@ def _cache_no_float_values() -> AbstractContextManager[Any]:
     return patch.object(AOTAutogradCache, "save", staticmethod(save))
 
 
+def _compile_backward_with_forward() -> AbstractContextManager[Any]:
+    """A backward pass compiled after these patches end would be cached under their key, unchecked."""
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
 @contextmanager
 def changing_floats() -> Iterator[None]:
     """While inside, a changing float is a run-time input where it can be, and never goes stale."""
@@ -78,5 +84,6 @@ def changing_floats() -> Iterator[None]:
         _keep_derived_floats_dynamic(),
         patch.object(TensorReferenceAnalysis, "int_truediv", staticmethod(_divide_integers)),
         _cache_no_float_values(),
+        _compile_backward_with_forward(),
     ):
         yield

@@ -315,3 +315,13 @@ def test_a_function_keeps_working_after_uninstall(graphs):
 def test_naming_install_imports_no_compiler():
     code = "import sys; from optim_compile import install; print('torch._inductor' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.usefixtures("graphs")
+def test_a_backward_pass_is_compiled_before_the_installation_ends():
+    x, counters = torch.ones(3, requires_grad=True), torch._dynamo.utils.counters["inductor"]
+    with oc.install():
+        loss = torch.compile(lambda x: (x * x * 1.375).sum())(x)
+    compiled = counters["fxgraph_cache_miss"]
+    loss.backward()
+    assert (compiled, counters["fxgraph_cache_miss"], x.grad.tolist()) == (2, 2, [2.75] * 3)

@@ -295,3 +295,13 @@ def test_a_parameter_that_falls_back_gets_its_version_bumped():
     before = param._version
     step_checked(optimizer, "compiled", step)
     assert param._version > before
+
+
+def test_a_group_appended_before():
+    def train(optimizer, params, value):
+        if len(optimizer.param_groups) == 1:
+            first = optimizer.param_groups[0]
+            optimizer.param_groups.append({**first, "params": [first["params"].pop()], "lr": 0.3})
+        optimizer.step()
+
+    run_both(train)

@@ -61,8 +61,7 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
 
     # The function may have added groups or parameters, which the optimizer does not have yet.
     count, work.group_sizes = sum(layout.group_sizes), layout.group_sizes
-    work.groups = _fit([dict(group) for group in work.groups], len(layout.group_sizes), None)
-    work.groups = [group or {} for group in work.groups]
+    work.groups = list(map(dict, _fit(work.groups, len(layout.group_sizes), {})))
     work.params, work.grads = _fit(list(work.params), count, work.params[0]), [None] * count
     work.states = _fit(work.states, count, None)
     for index in layout.active:
@@ -101,7 +100,7 @@ for _function, _arguments in (
     (_update_given, ", Tensor(b!)[] written, Tensor[] read, str layout"),
 ):
     _name = _function.__name__.lstrip("_")
-    # A CUDA graph would replay the launch with the hyperparameters of the day it was captured.
+    # A CUDA graph would replay the launch with the hyperparameters that it captured.
     _library.define(f"{_name}(Tensor(a!) handle{_arguments}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     # Autograd's default would stop the eager ops inside from bumping version counters.
