@@ -66,6 +66,30 @@ class _Launch:
         self._launch(scalars, None)
 
 
+class _OverlapCheck:
+    def __init__(self, inputs: Sequence[Any], is_written: dict[int, bool]) -> None:
+        self._indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
+        self._written_count = sum(is_written.values())
+        self._extents = [memory.byte_extent(inputs[index]) for index in self._indices]
+        self._last_written: list[int] | None = None
+        self._memory: memory.WrittenMemory | None = None
+
+    def passes(self, inputs: Sequence[Any]) -> bool:
+        starts, count = list(map(_address_of, map(inputs.__getitem__, self._indices))), self._written_count
+        written = starts[:count]
+        if written == self._last_written:  # as usual only the gradients have moved, which saves two sorts
+            if self._memory is None:
+                ranges = zip(written, self._extents)
+                self._memory = memory.WrittenMemory(
+                    memory.Span(at, at + size, 0, True) for at, size in ranges
+                )
+            return self._memory.avoids(starts[count:], self._extents[count:])
+        ends = sorted(map(add, starts, self._extents))
+        is_apart = all(map(le, [memory.NULL_PAGE, *ends], sorted(starts)))
+        self._last_written, self._memory = written if is_apart else None, None
+        return is_apart
+
+
 class GraphRunner:
     def __init__(self, module: GraphModule, inputs: Sequence[Any], backend: str | None) -> None:
         placeholders = list(module.graph.find_nodes(op="placeholder"))
@@ -82,7 +106,6 @@ class GraphRunner:
         }
         self._groups: list[Group] = []
         self._fused: list[Strand] = []
-        self._placed: list[int] = []
         self.obstacle: str | None = "a tensor changes shape"  # why some parameter's ops run eagerly
         if all(type(n) is int for cell in cells.values() for n in cell.example.shape):
             unaddressable = {cell for index, cell in cells.items() if not _is_addressable(inputs[index])}
@@ -90,11 +113,8 @@ class GraphRunner:
             self._groups = _fusable_groups(strands, backend)
             self._fused = [strand for strand in strands if not strand.obstacle]
             self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.has_elements), None)
-        if self._groups:
-            self._placed = [
-                index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()
-            ]
-        self._extents = [memory.byte_extent(inputs[index]) for index in self._placed]
+        placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]
+        self._overlap = _OverlapCheck(inputs, {i: cells[i].is_written for i in placed if self._groups})
         self._integers = {
             index: node
             for index, node in enumerate(placeholders)
@@ -108,9 +128,7 @@ class GraphRunner:
 
     def can_launch(self, inputs: Sequence[Any]) -> bool:
         """Dynamo's guards cover all but addresses. Strands are independent only if no two inputs overlap."""
-        starts = list(map(_address_of, map(inputs.__getitem__, self._placed)))
-        ends = sorted(map(add, starts, self._extents))
-        return all(map(le, [memory.NULL_PAGE, *ends], sorted(starts)))
+        return self._overlap.passes(inputs)
 
     def run(self, inputs: Sequence[Any], launches_kernels: bool, on_start: Callable[[], None]) -> Any:
         # Every parameter has its own step count, but they mostly agree; then the maths is done once.
