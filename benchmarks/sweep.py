@@ -7,7 +7,6 @@ import inspect
 import io
 import itertools
 import json
-import random
 import statistics
 import time
 import warnings
@@ -53,7 +52,6 @@ def exported() -> dict[str, type]:
 
 def maker(cls: type, arrange: Callable[[list[torch.Tensor]], Any] = list) -> MakeOptimizer:
     def make(params: list[torch.Tensor]) -> torch.optim.Optimizer:
-        random.seed(0)
         declared = list(inspect.signature(cls.__init__).parameters.values())[2:]
         needed = [p.name for p in declared if p.default is p.empty or repr(p.default).startswith("<required")]
         optimizer = cls(arrange(params), **{name: REQUIRED[name] for name in needed if name in REQUIRED})

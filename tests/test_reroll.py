@@ -6,6 +6,7 @@ import pickle
 import random
 import warnings
 
+import numpy
 import pytest
 import torch
 from support import assert_same, changes_nothing, device_of, every_backend, make_params, params_of, set_grads
@@ -87,6 +88,10 @@ def python_random(p, state, group, position):
     p.sub_(p.grad * random.random())
 
 
+def numpy_random(p, state, group, position):
+    p.sub_(p.grad * torch.from_numpy(numpy.random.randn(*p.shape)).float())
+
+
 def noisy(p, state, group, position):
     p.sub_(p.grad + torch.randn_like(p), alpha=group["lr"])
 
@@ -139,6 +144,7 @@ def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **
                 set_grads(params_of(optimizer), seed)
                 torch.manual_seed(seed)
                 random.seed(seed)
+                numpy.random.seed(seed)
                 if edit:
                     edit(params_of(optimizer), seed)
                 with count_launches() as launches:
@@ -175,6 +181,7 @@ def test_an_elementwise_loop_becomes_one_kernel(update, path):
     [
         (noisy, "`randn_like` is not elementwise"),
         (branches_on_a_value, "Dynamo cannot trace it at " + __file__),
+        (numpy_random, "Dynamo cannot trace it"),
         (replaces_data, "runs eagerly"),
         (writes_through_a_view, "`view` is not elementwise"),
         (reads_its_neighbour, "`mean` is not elementwise"),

@@ -43,6 +43,7 @@ def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., A
     settings = config._make_closure_patcher(
         enable_dynamo_decompositions=False,
         capture_scalar_outputs=True,
+        use_numpy_random_stream=True,  # or NumPy's random numbers would come from torch's generator
         recompile_limit=64,
         suppress_errors=False,
     )

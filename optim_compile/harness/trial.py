@@ -1,10 +1,12 @@
 """A short, seeded training run whose outcome can be compared with another's."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -36,6 +38,19 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+@contextmanager
+def _seeded(seed: int, device: str) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device == "cpu" else None):
+            for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+                set_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
 class Trial:
     """With `exact`, it runs in float64 on the very numbers that the problem's dtype gets."""
 
@@ -54,9 +69,7 @@ class Trial:
     def _context(self) -> Iterator[None]:
         """Counters follow the default dtype, and some optimizers draw random numbers."""
         counter_dtype = torch.float64 if self._dtype == torch.float64 else torch.float32
-        devices: list[int] | None = [] if self._problem.device == "cpu" else None
-        with _default_dtype(counter_dtype), torch.random.fork_rng(devices):
-            torch.manual_seed(self._steps)
+        with _default_dtype(counter_dtype), _seeded(self._steps, self._problem.device):
             yield
 
     def _draw(self, shape: Sequence[int], least: float) -> Tensor:
