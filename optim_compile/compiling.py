@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from . import optimizers
 from .adapters import core
 from .errors import FallbackError, FallbackWarning
+from .managed import ManagedStep
+from .procedure import ProcedureStep
 from .reroll.stepping import TracedStep
 from .rule import Rule
 from .runtime.engine import Options
@@ -18,21 +20,25 @@ from .stepping import RuleStep
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
-_STOCK_RULES: dict[type, Rule] = {
-    getattr(torch.optim, name): getattr(optimizers, name).rule
+_COUNTERPARTS: dict[type, Any] = {
+    getattr(torch.optim, name): getattr(optimizers, name)
     for name in optimizers.__all__
     if hasattr(torch.optim, name)
 }
 
 
-def rule_of(cls: type[Optimizer]) -> Rule | None:
-    """The rule that does exactly what the class's own step does, if we have one."""
-    if issubclass(cls, RuleStep):
-        return cls.rule
-    stock: Any = next((base for base in cls.__mro__ if base in _STOCK_RULES), None)
+def _counterpart(cls: type[Optimizer]) -> Any:
+    """Our class that does exactly what this one's step does, if we have one."""
+    stock: Any = next((base for base in cls.__mro__ if base in _COUNTERPARTS), None)
     if stock is None or core.without_hooks(cls.step) is not core.without_hooks(stock.step):
         return None
-    return _STOCK_RULES[stock] if getattr(cls, "_init_group", None) is stock._init_group else None
+    # The private methods that a stock step calls are part of it.
+    helpers = (name for name in dir(stock) if name.startswith("_") and not hasattr(Optimizer, name))
+    return _COUNTERPARTS[stock] if all(getattr(cls, n) is getattr(stock, n) for n in helpers) else None
+
+
+def rule_of(cls: type[Optimizer]) -> Rule | None:
+    return getattr(cls if issubclass(cls, RuleStep) else _counterpart(cls), "rule", None)
 
 
 def _blank(base: type, options: Options) -> Optimizer:
@@ -58,10 +64,14 @@ def _compiled_class(base: type[Optimizer], options: Options) -> type:
     }
     metaclass: Any = type(base)
     # The base comes first: `__class__` can be assigned only if the two have one memory layout.
-    if (rule := rule_of(base)) is None:
+    if issubclass(base, ManagedStep):
+        return metaclass(base.__name__, (base,), namespace)
+    ours = _counterpart(base)
+    if ours is None:
         return metaclass(base.__name__, (base, TracedStep), namespace)
-    bases = (base,) if issubclass(base, RuleStep) else (base, RuleStep)
-    return metaclass(base.__name__, bases, namespace | {"rule": rule})
+    if issubclass(ours, RuleStep):
+        return metaclass(base.__name__, (base, RuleStep), namespace | {"rule": ours.rule})
+    return metaclass(base.__name__, (base, ProcedureStep), namespace | {"procedure": ours.procedure})
 
 
 def _change_class(optimizer: Any, cls: type) -> None:
