@@ -1,280 +1,330 @@
 """Prints a `Program` as one OpenMP kernel over a table. It includes no header, so it builds in a blink."""
 
-import math
-from collections.abc import Iterable
 from string import Template
 from textwrap import indent
 
 import torch
 
-from . import table
-from .program import Kind, LoweringError, Program, Value
+from . import cpp_layout, cpp_library, rounding, table
+from .cpp_ops import TYPES, assignments
+from .program import Domain, Kind, Value
+from .stages import Loop, Schedule, Stage
 
 ENTRY_POINT = "step"
 _TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
-
-_TYPES = {
-    torch.bool: "bool",
-    torch.int64: "i64",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.bfloat16: "bf16",
-    torch.float16: "f16",
-}
-_INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "truediv": "/",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-}  # fmt: skip
-_LIBM = (
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "log2",
-    "sin",
-    "cos",
-    "tanh",
-    "erf",
-    "floor",
-    "ceil",
-    "trunc",
-)
-_OPS = {
-    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
-    **{op: f"__builtin_{op}{{f}}({{0}})" for op in _LIBM},
-    **{op: f"__builtin_{op}{{f}}({{0}}, {{1}})" for op in ("pow", "atan2", "copysign")},
-    "fma": "{0} * {1} + {2}",
-    "neg": "-{0}",
-    "abs": "__builtin_fabs{f}({0})",
-    "square": "{0} * {0}",
-    "reciprocal": "1 / {0}",
-    "rsqrt": "1 / __builtin_sqrt{f}({0})",
-    "round": "__builtin_nearbyint{f}({0})",
-    "sigmoid": "1 / (1 + __builtin_exp{f}(-{0}))",
-    "sign": "pick({0} > 0, ({type})1, ({type})0) - pick({0} < 0, ({type})1, ({type})0)",
-    "relu": "pick({0} < 0, ({type})0, {0})",
-    "maximum": "pick(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "pick(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "where": "pick({0}, {1}, {2})",
-    "isnan": "{0} != {0}",
-    "isinf": "__builtin_isinf({0})",
-    "logical_and": "(bool){0} & (bool){1}",
-    "logical_or": "(bool){0} | (bool){1}",
-    "logical_xor": "(bool){0} ^ (bool){1}",
-    "logical_not": "!{0}",
-    "round_to_bfloat16": "rounded<bf16>({0})",
-    "round_to_float16": "(float)(_Float16){0}",
-    "to_dtype": "({type}){0}",
-}
-
-_PRELUDE = """\
-typedef long long i64;
-typedef unsigned short bf16;
-static inline float widen(float x) { return x; }
-static inline double widen(double x) { return x; }
-static inline float widen(bf16 x) { return __builtin_bit_cast(float, (unsigned)x << 16); }
-// By bits: nested `?:` become branches, and a loop with branches is not vectorised.
-template <class Bits, class T> static inline T blend(bool first, T a, T b) {
-  const Bits mask = -(Bits)first;
-  return __builtin_bit_cast(T, (__builtin_bit_cast(Bits, a) & mask) | (__builtin_bit_cast(Bits, b) & ~mask));
-}
-static inline float pick(bool first, float a, float b) { return blend<int>(first, a, b); }
-static inline double pick(bool first, double a, double b) { return blend<i64>(first, a, b); }
-static inline i64 pick(bool first, i64 a, i64 b) { return blend<i64>(first, a, b); }
-static inline bool pick(bool first, bool a, bool b) { return (first & a) | (!first & b); }
-template <class T, class U> static inline void narrow(T& to, U x) { to = (T)x; }
-template <class U> static inline void narrow(bf16& to, U wide) {
-  const float x = (float)wide;
-  const unsigned bits = __builtin_bit_cast(unsigned, x);
-  to = (bf16)((x != x ? 0x7fc00000u : bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
-}
-template <class T> static inline float rounded(float x) {
-  T stored;
-  narrow(stored, x);
-  return widen(stored);
-}
-"""
-
-# Compilers do not vectorise float16 casts on x86, so such operands pass through small float tiles.
-_FLOAT16_PRELUDE = """\
-typedef _Float16 f16;
-static inline float widen(f16 x) { return x; }
-#if defined(__AVX512F__)
-#define LANES 16
-#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps512_mask(x, floats{}, -1, 4)
-#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph512_mask(x, 0, halves{}, -1)
-#elif defined(__F16C__)
-#define LANES 8
-#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps256(x)
-#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph256(x, 0)
-#endif
-#ifdef LANES
-typedef short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#endif
-static inline void widen_tile(float* to, const f16* from, i64 n) {
-  i64 i = 0;
-#ifdef LANES
-  for (; i + LANES <= n; i += LANES) *(floats*)(to + i) = WIDEN_LANES(*(const halves*)(from + i));
-#endif
-  for (; i < n; ++i) to[i] = from[i];
-}
-static inline void narrow_tile(f16* to, const float* from, i64 n) {
-  i64 i = 0;
-#ifdef LANES
-  for (; i + LANES <= n; i += LANES) *(halves*)(to + i) = NARROW_LANES(*(const floats*)(from + i));
-#endif
-  for (; i < n; ++i) to[i] = (f16)from[i];
-}
-"""
+_SPREADS = {Domain.MATRIX: "spread_matrices", Domain.ROW: "spread_rows", Domain.COLUMN: "spread_columns"}
 
 _KERNEL = Template("""\
-$prelude
-const i64 HOISTED = $hoisted_count, SCALARS = $scalar_count;
-const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, TILE = $tile;
+$library
+const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, ALIGNMENT = 128;
 
-// Hardware prefetchers stop at the end of each page. A prefetch past the end of a tensor does no harm.
-template <class T> static inline void prefetch(const T* tile) {
-  const char* const ahead = (const char*)tile + 2048;
-  for (i64 byte = 0; byte < TILE * (i64)sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
-}
-
-// Advances one parameter's counters and computes what its loop needs from scalars alone.
-static void prepare(const i64* row, i64 rows, const double* scalars, double* hoisted) {
-$prepare
-}
-
-static void update(const i64* row, i64 rows, const double* hoisted, i64 begin, i64 end) {
-$update
-}
-
-// `starts` and `hoisted` are scratch: rows + 1 and rows * HOISTED words.
-extern "C" void $entry_point(const i64* table, i64* starts, double* hoisted, i64 rows, const double* scalars,
-                             int threads) {
+// Threads share out the points, not the tensors, so one large tensor keeps all of them busy.
+static void run_loop(const Row table, i64 first, i64 last, i64* starts, int threads, i64 (*size)(const Row&),
+                     void (*loop)(const Row&, i64, i64)) {
   i64 total = 0;
-  for (i64 r = 0; r < rows; ++r) {
+  for (i64 r = first; r < last; ++r) {
     starts[r] = total;
-    const i64 numel = table[$numel * rows + r];
-    if (numel == $absent) continue;
-    total += numel;
-    prepare(table + r, rows, scalars + table[$scalar_row * rows + r] * SCALARS, hoisted + r * HOISTED);
+    if ((table + r).word($numel) != $absent) total += size(table + r);
   }
-  starts[rows] = total;
-
-  // Threads share out the elements, not the tensors, so one large tensor keeps all of them busy.
+  starts[last] = total;
   if (total < SERIAL_BELOW) threads = 1;
   const i64 shares = (total / (threads * LARGEST_SHARE) + 1) * threads;
-  const i64 share = (total / shares / TILE + 1) * TILE;
-  const auto update_share = [=](i64 from) {
-    const i64 to = from + share < total ? from + share : total;
-    i64 r = 0;
-    for (i64 above = rows; above - r > 1;) {
+  const i64 share = (total / shares / ALIGNMENT + 1) * ALIGNMENT;
+  const auto run_share = [=](i64 number) {
+    const i64 from = $share_number * share, to = least(from + share, total);
+    i64 r = first;
+    for (i64 above = last; above - r > 1;) {
       const i64 middle = (r + above) / 2;
       if (starts[middle] <= from) r = middle; else above = middle;
     }
     for (; starts[r] < to; ++r) {
-      const i64 begin = from > starts[r] ? from - starts[r] : 0;
-      const i64 end = (to < starts[r + 1] ? to : starts[r + 1]) - starts[r];
-      if (begin < end) update(table + r, rows, hoisted + r * HOISTED, begin, end);
+      const i64 begin = from > starts[r] ? from - starts[r] : 0, end = least(to, starts[r + 1]) - starts[r];
+      if (begin < end) loop(table + r, begin, end);
     }
   };
   if (threads == 1) {
-    for (i64 from = 0; from < total; from += share) update_share(from);
+    for (i64 number = 0; number < shares; ++number) run_share(number);
   } else {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (i64 from = 0; from < total; from += share) update_share(from);
+    for (i64 number = 0; number < shares; ++number) run_share(number);
+  }
+}
+
+$functions
+
+// Runs one stage, or all of them for a negative number. `starts` is scratch, of rows + 1 words.
+extern "C" void $entry_point(const i64* pointers, const i64* shapes, double* slots, double* scratch,
+                             i64* starts, i64 rows, const double* scalars, int threads, int stage) {
+  const Row table = {pointers, shapes, slots, scratch, rows};
+  for (i64 word = 0; word < $result_count * rows; ++word) slots[word] = 0;
+  for (i64 first = 0, last; first < rows; first = last) {
+    last = $batch_end;
+    const auto for_each_tensor = [=](auto function) {
+      for (i64 r = first; r < last; ++r)
+        if ((table + r).word($numel) != $absent)
+          function(table + r, scalars + (table + r).word($scalar_row) * $scalar_count);
+    };
+$stages
   }
 }
 """)
-
-
-def _literal(number: float) -> str:
-    if math.isnan(number):
-        return '__builtin_nan("")'
-    return repr(number).replace("inf", "__builtin_inf()")
-
-
-def _assignments(program: Program, values: Iterable[Value], loads: dict[int, str]) -> list[str]:
-    lines = []
-    for value in values:
-        ctype = _TYPES[value.dtype]
-        if value.op == "load":
-            expression = loads[int(value.literal)]
-        elif value.op == "constant":
-            expression = _literal(value.literal)
-        elif value.op in _OPS:
-            args = (program.names[arg] for arg in value.args)
-            expression = _OPS[value.op].format(*args, type=ctype, f="f" if ctype == "float" else "")
-        else:
-            raise LoweringError(f"the C++ back end has no `{value.op}`")
-        lines.append(f"const {ctype} {program.names[value]} = {expression};")
-    return lines
-
-
-def _pointers(program: Program, kind: Kind) -> list[str]:
-    lines = []
-    for position in program.positions(kind):
-        ctype, column = _TYPES[program.inputs[position].dtype], table.FIRST_ADDRESS + position
-        lines.append(f"{ctype}* const {program.identifier(position)}_at = ({ctype}*)row[{column} * rows];")
-    return lines
-
-
-def _prepare(program: Program) -> list[str]:
-    loads = {position: f"scalars[{index}]" for index, position in enumerate(program.positions(Kind.SCALAR))}
-    loads |= {p: f"widen(*{program.identifier(p)}_at)" for p in program.positions(Kind.COUNTER)}
-    counters = program.stores_of(Kind.COUNTER)
-    return [
-        *_pointers(program, Kind.COUNTER),
-        *_assignments(program, program.scalar_values, loads),
-        *(f"narrow(*{program.identifier(p)}_at, {program.names[v]});" for p, v in counters.items()),
-        *(f"hoisted[{index}] = {program.names[v]};" for index, v in enumerate(program.hoisted)),
-    ]
 
 
 def _block(header: str, lines: list[str]) -> list[str]:
     return [header + " {", *(f"  {line}" for line in lines), "}"]
 
 
-def _update(program: Program) -> list[str]:
-    stores = program.stores_of(Kind.ELEMENTS)
-    names = {position: program.identifier(position) for position in program.positions(Kind.ELEMENTS)}
-    tiled = [position for position in names if program.inputs[position].dtype == torch.float16]
-    element = {p: f"{name}_tile[i]" if p in tiled else f"{name}_at[begin + i]" for p, name in names.items()}
-    body = [
-        *_assignments(program, program.element_values, {p: f"widen({x})" for p, x in element.items()}),
-        *(f"narrow({element[position]}, {program.names[value]});" for position, value in stores.items()),
-    ]
-    tile = [
-        "const i64 n = end - begin < TILE ? end - begin : TILE;",
-        *(f"prefetch({name}_at + begin);" for name in names.values()),
-        *(f"alignas(64) float {names[p]}_tile[TILE];" for p in tiled),
-        *(f"widen_tile({names[p]}_tile, {names[p]}_at + begin, n);" for p in tiled),
-        "#pragma omp simd",
-        *_block("for (i64 i = 0; i < n; ++i)", body),
-        *(f"narrow_tile({names[p]}_at + begin, {names[p]}_tile, n);" for p in tiled if p in stores),
-    ]
-    return [
-        *_pointers(program, Kind.ELEMENTS),
-        *(
-            f"const {_TYPES[value.dtype]} {program.names[value]} = hoisted[{index}];"
-            for index, value in enumerate(program.hoisted)
-        ),
-        *_assignments(program, program.loop_constants, {}),
-        *_block("for (; begin < end; begin += TILE)", tile),
-    ]
+def _operator(reduction: Value) -> str:
+    return reduction.op.capitalize()
 
 
-def generate(program: Program) -> str:
-    has_float16 = any(item.dtype == torch.float16 for item in program.inputs)
+def _box(domain: Domain) -> list[str]:
+    """As `Shape.box`."""
+    stack, height, width = (f"row.shape({column})" for column in table.AXIS_COLUMNS.values())
+    if domain is Domain.ELEMENT:
+        return [stack, height, width]
+    return [stack, "1", {Domain.ROW: height, Domain.COLUMN: width}.get(domain, "1")]
+
+
+def _blocks(domain: Domain) -> str:
+    column = cpp_layout.FIRST_CUT + 2 * cpp_layout.DOMAINS.index(domain)
+    return f"const Blocks blocks = {{row.shape({column}), row.shape({column + 1})}};"
+
+
+def _size(domain: Domain) -> str:
+    return f"row.word({table.NUMEL})" if domain is Domain.ELEMENT else " * ".join(_box(domain))
+
+
+class _Printer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.program, self.names = schedule, schedule.program, schedule.program.names
+        self._areas = list(cpp_layout.areas_of(schedule))
+
+    def area(self, holds: str, value: Value) -> str:
+        ctype = TYPES[table.scratch_dtype(value)] if holds == "points" else "double"
+        return f"row.area<{ctype}>({cpp_layout.FIRST_AREA + self._areas.index((holds, value))})"
+
+    def slot(self, value: Value) -> str:
+        return f"row.slot({self.schedule.slots[value]})"
+
+    def pointers(self, positions: list[int]) -> list[str]:
+        program = self.program
+        return [
+            f"auto* const {program.identifier(p)}_at = "
+            f"({TYPES[program.inputs[p].dtype]}*)row.word({table.FIRST_ADDRESS + p});"
+            for p in positions
+        ]
+
+    def prepare(self, stage: Stage) -> list[str]:
+        program, scalars = self.program, self.program.positions(Kind.SCALAR)
+
+        def read(value: Value) -> str:
+            position = int(value.literal)
+            if value.is_reduction:
+                return self.slot(value)
+            if position in scalars:
+                return f"scalars[{scalars.index(position)}]"
+            return f"widen(*{program.identifier(position)}_at)"
+
+        lines = [
+            *self.pointers(program.positions(Kind.COUNTER)),
+            *assignments(program, stage.scalars, read),
+            *(f"narrow(*{program.identifier(p)}_at, {self.names[v]});" for p, v in stage.counters.items()),
+            *(f"{self.slot(value)} = {self.names[value]};" for value in stage.hoisted),
+            *(f"row.slot({number}) = {self.names[v]};" for number, v in enumerate(stage.results)),
+        ]
+        return _block(f"static void prepare_{stage.number}(const Row& row, const double* scalars)", lines)
+
+    def finish(self, loop: Loop) -> list[str]:
+        """Combines what the blocks of one tensor left."""
+        lines, count = [_blocks(loop.domain)], f"blocks.first_from({_size(loop.domain)})"
+        for value in loop.reductions:
+            if value.domain is Domain.TENSOR:
+                total = f"pairwise<{_operator(value)}>({self.area('blocks', value)}, {count})"
+                lines.append(f"{self.slot(value)} = {total};")
+            elif value.domain is Domain.COLUMN:
+                arguments = [self.area("points", value), self.area("bands", value), *_box(loop.domain)]
+                lines.append(f"fold_bands<{_operator(value)}>({', '.join(arguments)}, blocks);")
+        return _block(f"static void finish_{loop.name}(const Row& row, const double*)", lines)
+
+    def stage(self, stage: Stage) -> list[str]:
+        lines = [f"for_each_tensor(prepare_{stage.number});"]
+        for loop in stage.loops:
+            size = f"[](const Row& row) {{ return {_size(loop.domain)}; }}"
+            lines.append(f"run_loop(table, first, last, starts, threads, {size}, {loop.name});")
+            lines += [f"for_each_tensor(finish_{loop.name});"] * bool(loop.reductions)
+        return _block(f"if (stage < 0 || stage == {stage.number})", lines)
+
+    def functions(self, stage: Stage) -> list[list[str]]:
+        loops = (_LoopPrinter(self, loop).function() for loop in stage.loops)
+        return [self.prepare(stage), *loops, *(self.finish(loop) for loop in stage.loops if loop.reductions)]
+
+
+class _LoopPrinter:
+    """A loop goes tile by tile. A tile has `n` points from `begin`, and lies at `at` in memory."""
+
+    def __init__(self, printer: _Printer, loop: Loop) -> None:
+        self.printer, self.loop, self.program, self.names = printer, loop, printer.program, printer.names
+        inputs = self.program.inputs
+        self.operands = {position: self.program.identifier(position) for position in loop.operands}
+        self.entries = [position for position in self.operands if inputs[position].kind is Kind.ENTRIES]
+        self.dense = [position for position in self.operands if position not in self.entries]
+        self.float16 = [position for position in self.dense if inputs[position].dtype == torch.float16]
+        self.spread = [value for value in loop.borrowed if value.domain is not loop.domain]
+        self.folded = [value for value in loop.reductions if value.domain is not Domain.TENSOR]
+        self.has_axes = bool(self.spread or self.folded)
+        widest = max((inputs[position].dtype.itemsize for position in self.operands), default=4)
+        self.tile = "WIDE_TILE" if self.has_axes else str(_TILE_BYTES // widest)
+
+    def element(self, position: int) -> str:
+        is_tiled = position in self.float16 or position in self.entries
+        return f"{self.operands[position]}_tile[i]" if is_tiled else f"{self.operands[position]}_at[at + i]"
+
+    def body(self) -> list[str]:
+        loop, names = self.loop, self.names
+        lines = [f"const {TYPES[v.dtype]} {names[v]} = {names[v]}_here[i];" for v in loop.borrowed]
+        lines += assignments(self.program, loop.values, lambda v: f"widen({self.element(int(v.literal))})")
+        for position, value in loop.stores.items():
+            is_exact = value.op in rounding.OPS and self.program.inputs[position].dtype == torch.bfloat16
+            lines.append(f"narrow{'_exactly' * is_exact}({self.element(position)}, {names[value]});")
+        lines += [f"{names[v]}_area[begin + i] = {names[v]};" for v in loop.kept]
+        lines += [f"{names[v]}_lanes.add(i, {names[v.args[0]]});" for v in loop.totals]
+        return lines + [f"{names[v]}_tile[i] = {names[v.args[0]]};" for v in self.folded]
+
+    def next_tile(self) -> list[str]:
+        if self.program.is_sparse:
+            return self.next_sparse_tile()
+        lines = [f"n = least(end - begin, {self.tile});"]
+        if self.has_axes:
+            lines = [f"const Tile tile({', '.join(_box(self.loop.domain)[1:])}, begin, end);", "n = tile.n;"]
+        prefetches = (f"prefetch<{self.tile}>({name}_at + at);" for name in self.operands.values())
+        return [*lines, "const i64 at = begin;", *prefetches]
+
+    def next_sparse_tile(self) -> list[str]:
+        entries, _, width = _box(Domain.ELEMENT)
+        column = table.index_column(self.program)
+        lines = [
+            f"const i64 *indices = (i64*)row.word({column}), *order = (i64*)row.word({column + 1});",
+            f"const i64 entries = {entries}, width = {width}, entry = begin / width, column = begin % width;",
+            "const i64 index = indices[entry], at = index * width + column;",
+            "const i64 ahead = least(entry + 4, entries - 1);",
+            f"n = least(least(end - begin, width - column), {self.tile});",
+            f"if (index < 0 || index >= row.shape({table.INDEX_LIMIT})) continue;",
+            "if (entry && indices[entry - 1] == index) continue;",
+        ]
+        for position, name in self.operands.items():
+            ahead = "order[ahead]" if position in self.entries else "indices[ahead]"
+            lines.append(f"prefetch<{self.tile}>({name}_at + {ahead} * width + column, 0);")
+        for position in self.entries:
+            name, wide = self.operands[position], TYPES[self.program.inputs[position].compute_dtype]
+            lines.append(f"alignas(64) {wide} {name}_tile[{self.tile}];")
+            lines.append(
+                f"gather_entry({name}_tile, {name}_at + column, indices, order, entry, entries, width, n);"
+            )
+        return lines
+
+    def before_body(self) -> list[str]:
+        lines = []
+        for name in (self.operands[position] for position in self.float16):
+            lines += (
+                f"alignas(64) float {name}_tile[{self.tile}];",
+                f"widen_tile({name}_tile, {name}_at + at, n);",
+            )
+        for value in self.loop.borrowed:
+            name = self.names[value]
+            if value in self.spread:
+                here = f"{_SPREADS[value.domain]}({name}_tile, {name}_area, tile)"
+            else:
+                here = f"{name}_area + begin"
+            lines.append(f"const auto* const {name}_here = {here};")
+        return lines
+
+    def after_body(self) -> list[str]:
+        stored = (self.operands[position] for position in self.float16 if position in self.loop.stores)
+        lines = [f"narrow_tile({name}_at + at, {name}_tile, n);" for name in stored]
+        for value in self.folded:
+            name, operator = self.names[value], _operator(value)
+            if value.domain is Domain.COLUMN:
+                band = f"{self.printer.area('bands', value)} + block * tile.width"
+                lines.append(
+                    f"fold_columns<{operator}>({name}_area, {band}, {name}_tile, tile, block_begin);"
+                )
+            else:
+                lines.append(f"fold_rows<{operator}>({name}_area, {name}_tile, tile, {name}_carry);")
+        return lines
+
+    def over_blocks(self, tiles: list[str]) -> list[str]:
+        """A block belongs to the share in which it begins."""
+        names, totals = self.names, self.loop.totals
+        block = [
+            "const i64 block_begin = blocks.begin(block), end = least(blocks.begin(block + 1), size);",
+            "i64 begin = block_begin;",
+            *(f"Lanes<{_operator(v)}, {self.tile}> {names[v]}_lanes;" for v in totals),
+            *(f"double {names[v]}_carry = 0;" for v in self.folded if v.domain is not Domain.COLUMN),
+            *tiles,
+            *(f"{self.printer.area('blocks', v)}[block] = {names[v]}_lanes.total();" for v in totals),
+        ]
+        header = (
+            "for (i64 block = blocks.first_from(from), stop = blocks.first_from(to); block < stop; ++block)"
+        )
+        return [
+            _blocks(self.loop.domain),
+            f"const i64 size = {_size(self.loop.domain)};",
+            *_block(header, block),
+        ]
+
+    def function(self) -> list[str]:
+        loop, printer, names = self.loop, self.printer, self.names
+        points = ["#pragma omp simd", *_block("for (i64 i = 0; i < n; ++i)", self.body())]
+        tile = [*self.next_tile(), *self.before_body(), *points, *self.after_body()]
+        tiles = _block("for (i64 n; begin < end; begin += n)", tile)
+        in_scratch = (*loop.borrowed, *loop.kept, *self.folded)
+        lines = [
+            *printer.pointers(loop.operands),
+            *(f"auto* const {names[v]}_area = {printer.area('points', v)};" for v in in_scratch),
+            *(
+                f"alignas(64) {TYPES[table.scratch_dtype(v)]} {names[v]}_tile[WIDE_TILE + CHUNK] = {{}};"
+                for v in (*self.spread, *self.folded)
+            ),
+            *(f"const {TYPES[v.dtype]} {names[v]} = {printer.slot(v)};" for v in loop.hoisted),
+            *assignments(self.program, loop.constants, printer.slot),
+        ]
+        if loop.reductions or self.has_axes:
+            return _block(
+                f"static void {loop.name}(const Row& row, i64 from, i64 to)", lines + self.over_blocks(tiles)
+            )
+        return _block(f"static void {loop.name}(const Row& row, i64 begin, i64 end)", lines + tiles)
+
+
+def _library(schedule: Schedule) -> str:
+    program = schedule.program
+    parts = {
+        cpp_library.BASICS: True,
+        cpp_library.FLOAT16: any(item.dtype == torch.float16 for item in program.inputs),
+        cpp_library.NOISE: any(value.op == "noise" for value in program.live),
+        cpp_library.REDUCTIONS: bool(schedule.totals or schedule.in_scratch),
+        cpp_library.AXES: bool(schedule.in_scratch),
+        cpp_library.SPARSE: program.is_sparse,
+    }
+    return "".join(part for part, is_needed in parts.items() if is_needed)
+
+
+def generate(schedule: Schedule) -> str:
+    printer, program = _Printer(schedule), schedule.program
+    functions = (function for stage in schedule.stages for function in printer.functions(stage))
+    stages = (line for stage in schedule.stages for line in printer.stage(stage))
     return _KERNEL.substitute(
-        prelude=_PRELUDE + (_FLOAT16_PRELUDE if has_float16 else ""),
+        library=_library(schedule),
+        functions="\n\n".join(map("\n".join, functions)),
+        stages=indent("\n".join(stages), "    "),
         entry_point=ENTRY_POINT,
-        hoisted_count=len(program.hoisted),
+        batch_end=f"(table + first).shape({cpp_layout.BATCH_END})"
+        if cpp_layout.is_batched(schedule)
+        else "rows",
+        # A kernel that only reads goes backwards, so that the one after it starts in the cache.
+        share_number="number" if program.stores else "(shares - 1 - number)",
         scalar_count=len(program.positions(Kind.SCALAR)),
-        prepare=indent("\n".join(_prepare(program)), "  "),
-        update=indent("\n".join(_update(program)), "  "),
-        tile=_TILE_BYTES // max(program.inputs[p].dtype.itemsize for p in program.positions(Kind.ELEMENTS)),
+        result_count=len(program.results),
         numel=table.NUMEL,
         scalar_row=table.SCALAR_ROW,
         absent=table.ABSENT,

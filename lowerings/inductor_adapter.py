@@ -14,8 +14,9 @@ from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .program import LoweringError, Value
+from .program import ACROSS, DOWN, STACK, LoweringError, Value
 from .recorder import Recorder
+from .rounding import round_stochastically
 
 
 @contextmanager
@@ -51,10 +52,28 @@ _RECORDED_AS_IS = (
     torch.ops.prims.convert_element_type,
 )
 _IDENTITIES = (torch.ops.aten.alias_copy, torch.ops.aten.detach_copy, torch.ops.aten.lift_fresh_copy)
+_REDUCTIONS = {torch.ops.aten.sum.dim_IntList: "sum", torch.ops.aten.amax.default: "max"}
 
 
-def _lower_node(node: torch.fx.Node, known: dict[torch.fx.Node, Value]) -> Value:
-    target: Any = node.target
+def _lower_reduction(node: Any, known: dict[torch.fx.Node, Value], recorder: Recorder) -> Value:
+    shape, reduced = node.args[0].meta["val"].shape, node.meta["val"]
+    if len(shape) not in (0, 3) or reduced.dim() not in (0, 3):
+        raise LoweringError(f"{node.target} changes the number of dimensions")
+    sizes = zip((STACK, DOWN, ACROSS), shape, reduced.shape or (1, 1, 1))
+    axes = sum(axis for axis, before, after in sizes if before != after)
+    if reduced.dim() and axes & STACK:
+        raise LoweringError(f"{node.target} reduces along a leading dimension")
+    return recorder.record_reduction(_REDUCTIONS[node.target], known[node.args[0]], axes, reduced.dtype)
+
+
+def _lower_node(node: Any, known: dict[torch.fx.Node, Value], recorder: Recorder) -> Value:
+    target = node.target
+    if target in _REDUCTIONS:
+        return _lower_reduction(node, known, recorder)
+    if target is round_stochastically:
+        x, counter, stream = node.args
+        axes = sum(axis for axis, size in zip((STACK, DOWN, ACROSS), x.meta["val"].shape) if size > 1)
+        return recorder.record_stochastic_rounding(known[x], known[counter], stream, axes)
     packet = getattr(target, "overloadpacket", None)
     if packet in _IDENTITIES:
         return known[node.all_input_nodes[0]]
@@ -77,7 +96,7 @@ def lower(module: torch.fx.GraphModule, arguments: Sequence[Value], recorder: Re
     with V.set_graph_handler(GraphLowering(module, example_inputs=[])), V.set_ops_handler(handler):
         for node in module.graph.nodes:
             if node.op == "call_function":
-                known[node] = _lower_node(node, known)
+                known[node] = _lower_node(node, known, recorder)
             elif node.op == "get_attr":
                 raise LoweringError("it uses a tensor that is neither a parameter, a gradient nor state")
     results: Any = module.graph.output_node().args[0]

@@ -1,9 +1,9 @@
-"""The loop body of one parameter, in the form that both back ends print."""
+"""What one parameter's update computes, as scalar ops and reductions."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cached_property
 
 import torch
@@ -13,10 +13,36 @@ class LoweringError(Exception):
     """The function uses something that a kernel cannot express."""
 
 
+# A tensor is seen as a stack of matrices, which are its last two dimensions.
+STACK, DOWN, ACROSS = 1, 2, 4
+
+
+class Domain(IntEnum):
+    """What a value has one of for each. The bits are the axes along which it varies."""
+
+    TENSOR = 0
+    MATRIX = STACK
+    ROW = STACK | DOWN
+    COLUMN = STACK | ACROSS
+    ELEMENT = STACK | DOWN | ACROSS
+
+
 class Kind(Enum):
     ELEMENTS = "elements"  # as many values as the parameter has
+    ENTRIES = "entries"  # a sparse gradient: the kernel visits only the rows that it names
+    ROWS = "rows"  # a value for each row of each matrix
+    COLUMNS = "columns"
     COUNTER = "counter"  # one value for each parameter, which the kernel may advance
     SCALAR = "scalar"  # a hyperparameter
+
+
+_DOMAINS = {
+    Kind.ELEMENTS: Domain.ELEMENT,
+    Kind.ENTRIES: Domain.ELEMENT,
+    Kind.ROWS: Domain.ROW,
+    Kind.COLUMNS: Domain.COLUMN,
+}
+REDUCTIONS = ("sum", "max")
 
 
 @dataclass(frozen=True)
@@ -26,20 +52,30 @@ class Input:
     dtype: torch.dtype = torch.float64  # as stored
 
     @property
+    def domain(self) -> Domain:
+        return _DOMAINS.get(self.kind, Domain.TENSOR)
+
+    @property
     def compute_dtype(self) -> torch.dtype:
-        if self.kind is Kind.ELEMENTS and self.dtype != torch.float64:
-            return torch.float32
-        return torch.float64
+        return torch.float32 if self.domain and self.dtype != torch.float64 else torch.float64
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One of Inductor's scalar ops. `literal` holds a constant's number or a load's input position."""
+    """One of Inductor's scalar ops, or a reduction of its argument to `domain`.
+
+    `literal` holds a constant's number, a load's input position, or the axes whose length an `extent` is.
+    """
 
     op: str
     args: tuple["Value", ...]
     dtype: torch.dtype
     literal: float = 0
+    domain: Domain = Domain.TENSOR
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.op in REDUCTIONS
 
 
 @dataclass(frozen=True)
@@ -47,12 +83,13 @@ class Program:
     inputs: tuple[Input, ...]
     values: tuple[Value, ...]  # each after its arguments
     stores: dict[int, Value]  # by input position
+    results: tuple[Value, ...] = ()  # one number for each tensor, handed back to the caller
 
     def positions(self, *kinds: Kind) -> list[int]:
         return [position for position, item in enumerate(self.inputs) if item.kind in kinds]
 
-    def stores_of(self, kind: Kind) -> dict[int, Value]:
-        return {position: v for position, v in self.stores.items() if self.inputs[position].kind is kind}
+    def stores_in(self, domain: Domain) -> dict[int, Value]:
+        return {position: v for position, v in self.stores.items() if self.inputs[position].domain is domain}
 
     def needed_by(self, results: Iterable[Value]) -> list[Value]:
         needed = set(results)
@@ -62,40 +99,21 @@ class Program:
         return [value for value in self.values if value in needed]
 
     @cached_property
-    def varying(self) -> set[Value]:
-        """The values that differ from one element to the next."""
-        found: set[Value] = set()
-        for value in self.values:
-            loads_elements = value.op == "load" and self.inputs[int(value.literal)].kind is Kind.ELEMENTS
-            if loads_elements or found.intersection(value.args):
-                found.add(value)
-        return found
+    def live(self) -> list[Value]:
+        return self.needed_by([*self.stores.values(), *self.results])
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.positions(Kind.ENTRIES))
 
     @cached_property
-    def element_values(self) -> list[Value]:
-        """What the loop computes for every element."""
-        needed = self.needed_by(self.stores_of(Kind.ELEMENTS).values())
-        return [value for value in needed if value in self.varying]
-
-    @cached_property
-    def _loop_invariants(self) -> list[Value]:
-        used = {arg for value in self.element_values for arg in value.args}
-        used.update(self.stores_of(Kind.ELEMENTS).values())
-        return [value for value in self.values if value in used and value not in self.varying]
-
-    @cached_property
-    def loop_constants(self) -> list[Value]:
-        return [value for value in self._loop_invariants if value.op == "constant"]
-
-    @cached_property
-    def hoisted(self) -> list[Value]:
-        """What the loop needs that is computed once for each tensor."""
-        return [value for value in self._loop_invariants if value.op != "constant"]
-
-    @cached_property
-    def scalar_values(self) -> list[Value]:
-        """Everything behind the hoisted values and the counters."""
-        return self.needed_by([*self.hoisted, *self.stores_of(Kind.COUNTER).values()])
+    def uses_axes(self) -> bool:
+        """Whether it tells rows from columns. If not, any dense layout will do."""
+        return any(
+            value.domain not in (Domain.TENSOR, Domain.ELEMENT)
+            or (value.op == "extent" and value.literal != Domain.ELEMENT)
+            for value in self.live
+        ) or any(self.inputs[position].kind in (Kind.ROWS, Kind.COLUMNS) for position in self.stores)
 
     def identifier(self, position: int) -> str:
         """An input's name, made safe for source code."""

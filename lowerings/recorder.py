@@ -1,14 +1,16 @@
 """An Inductor ops handler that writes down the ops it is given."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
 
-from .program import LoweringError, Value
+from .program import Domain, Input, LoweringError, Value
 
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
-_DTYPES = (torch.bool, torch.int64, torch.float32, torch.float64)
+_DTYPES = (torch.bool, torch.int64, torch.uint32, torch.float32, torch.float64)
 
 
 class Recorder:
@@ -19,11 +21,42 @@ class Recorder:
     def values(self) -> tuple[Value, ...]:
         return tuple(self._values.values())
 
-    def record(self, op: str, args: tuple[Value, ...], dtype: torch.dtype, literal: float = 0) -> Value:
+    def record(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        dtype: torch.dtype,
+        literal: float = 0,
+        axes: int | None = None,
+    ) -> Value:
         if dtype not in _DTYPES:
             raise LoweringError(f"it computes in {dtype}")
+        domain = Domain(reduce(or_, (arg.domain for arg in args), 0) if axes is None else axes)
         # repr tells 0.0 from -0.0.
-        return self._values.setdefault((op, args, dtype, repr(literal)), Value(op, args, dtype, literal))
+        key = op, args, dtype, repr(literal), domain
+        return self._values.setdefault(key, Value(op, args, dtype, literal, domain))
+
+    def record_load(self, item: Input, position: int) -> Value:
+        return self.record("load", (), item.compute_dtype, position, item.domain)
+
+    def record_reduction(self, op: str, x: Value, axes: int, dtype: torch.dtype) -> Value:
+        """Along `axes`. Where `x` does not vary along one of them, no loop is needed for it."""
+        along, repeated = axes & x.domain, axes & ~x.domain
+        x = self.to_dtype(x, dtype if dtype.is_floating_point else torch.float64)
+        if x.domain is Domain.ELEMENT and x.domain & ~along == Domain.MATRIX:
+            x = self.record(op, (x,), x.dtype, axes=Domain.ROW)
+        if along:
+            remaining = x.domain & ~along
+            x = self.record(op, (x,), x.dtype if remaining else torch.float64, axes=remaining)
+        if repeated and op == "sum":
+            x = self.mul(x, self.to_dtype(self.record("extent", (), torch.float64, repeated), x.dtype))
+        return self.to_dtype(x, dtype)
+
+    def record_stochastic_rounding(self, x: Value, counter: Value, stream: int, axes: int) -> Value:
+        """Two streams share the 32 bits of one hash."""
+        key = self.record("noise_key", (counter, self.constant(stream // 2, torch.uint32)), torch.uint32)
+        noise = self.record("noise", (key,), torch.uint32, axes=axes)
+        return self.record("round_by_high_bits" if stream % 2 else "round_by_low_bits", (x, noise), x.dtype)
 
     def placeholder(self, value: Value) -> Value:
         return value

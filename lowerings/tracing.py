@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import inductor_adapter
-from .program import Input, Kind, LoweringError, Program
+from . import inductor_adapter, reductions
+from .program import ACROSS, DOWN, Domain, Input, Kind, LoweringError, Program
 from .recorder import Recorder
-
-# Elements are traced with a dimension and scalars without, so torch's own promotion rule makes
-# scalar maths float64 and rounds a scalar only where it meets an element.
-_TRACED_SHAPE = (2,)
 
 _SHAPE_QUERIES = {"shape", "ndim", "size", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
 
 
-class _ElementsOnly(TorchFunctionMode):
-    """The traced shape is made up, so a function that asks for it would bake in a wrong answer."""
+def _traced_shape(domain: Domain) -> tuple[int, ...]:
+    """Scalars have no dimension, so torch's own promotion rule makes their maths float64, and rounds one
+    only where it meets an element."""
+    return (2, 3 if domain & DOWN else 1, 5 if domain & ACROSS else 1) if domain else ()
+
+
+class _AnyShape(TorchFunctionMode):
+    """The traced shape is made up, so nothing may bake it in: neither a query nor a mean."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(
@@ -26,7 +28,10 @@ class _ElementsOnly(TorchFunctionMode):
         )
         if name in _SHAPE_QUERIES:
             raise LoweringError("it reads a tensor's shape")
-        return func(*args, **(kwargs or {}))
+        try:
+            return reductions.BY_NAME.get(name, func)(*args, **(kwargs or {}))
+        except TypeError as error:
+            raise LoweringError(f"it calls `{name}` in a form that is not known here: {error}") from error
 
 
 Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -34,17 +39,14 @@ Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 @inductor_adapter.outside_user_modes()
 def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
-    """`update` takes a tensor for each input and returns what each holds afterwards."""
+    """`update` takes a tensor for each input. It returns what each holds afterwards, then any results."""
     examples = [
-        torch.ones(
-            _TRACED_SHAPE if item.kind is Kind.ELEMENTS else (), dtype=item.compute_dtype, device="cpu"
-        )
-        for item in inputs
+        torch.ones(_traced_shape(item.domain), dtype=item.compute_dtype, device="cpu") for item in inputs
     ]
 
     def on_copies(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         copies = [tensor.clone() for tensor in tensors]
-        with _ElementsOnly():
+        with _AnyShape():
             return update(copies)
 
     try:
@@ -52,14 +54,18 @@ def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
     except RuntimeError as error:
         raise LoweringError(f"it cannot be traced: {str(error).splitlines()[0]}") from error
     recorder = Recorder()
-    loads = [
-        recorder.record("load", (), item.compute_dtype, position) for position, item in enumerate(inputs)
-    ]
-    results = inductor_adapter.lower(module, loads, recorder)
-    stores = {position: result for position, result in enumerate(results) if result is not loads[position]}
-    program = Program(tuple(inputs), recorder.values, stores)
-    if program.stores_of(Kind.SCALAR):
-        raise LoweringError("it writes to a hyperparameter")
-    if program.varying.intersection(program.stores_of(Kind.COUNTER).values()):
-        raise LoweringError("a counter depends on the elements")
+    loads = [recorder.record_load(item, position) for position, item in enumerate(inputs)]
+    outputs = inductor_adapter.lower(module, loads, recorder)
+    stores = {position: new for position, (old, new) in enumerate(zip(loads, outputs)) if new is not old}
+    program = Program(tuple(inputs), recorder.values, stores, tuple(outputs[len(inputs) :]))
+    _check(program)
     return program
+
+
+def _check(program: Program) -> None:
+    if program.stores.keys() & program.positions(Kind.SCALAR):
+        raise LoweringError("it writes to a hyperparameter")
+    if any(value.domain for value in (*program.stores_in(Domain.TENSOR).values(), *program.results)):
+        raise LoweringError("a counter or a total has more than one element")
+    if program.is_sparse and (program.uses_axes or any(value.op == "extent" for value in program.live)):
+        raise LoweringError("it takes a mean, or reduces along a dimension, and its gradient is sparse")

@@ -1,240 +1,333 @@
 """Prints a `Program` as Triton kernels over a table.
 
-`update` runs a block of elements in each program. If there are counters, `prepare` advances them
-first, since the blocks of a tensor would race on them. The source uses only what Triton's
-interpreter also has, so a machine without a GPU tests the text that a GPU runs.
+Programs of one launch cannot wait for each other, so each loop is a launch, and so is each reduction
+along an axis and each combining of totals. Counters advance in a launch of their own, since the blocks
+of a tensor would race on them. The source uses only what Triton's interpreter also has, so a machine
+without a GPU tests the text that a GPU runs.
 """
 
-import math
-from collections.abc import Iterable
-from string import Template
-from textwrap import indent
+from collections.abc import Iterator
 
 import torch
 
 from . import table
-from .program import Kind, LoweringError, Program, Value
+from .program import Domain, Kind, Value
+from .stages import Loop, Schedule, Stage
+from .triton_layout import (
+    BLOCK_POINTS,
+    FIRST_AREA,
+    FOLD_DEPTH,
+    FOLD_OUTPUTS,
+    PREPARE_ROWS,
+    WORDS_PER_SCALAR,
+    Launch,
+    areas_of,
+)
+from .triton_ops import LIBRARY, TYPES, assignments, cast
 
-_TYPES = {
-    torch.bool: "tl.int1",
-    torch.int64: "tl.int64",
-    torch.float32: "tl.float32",
-    torch.float64: "tl.float64",
-    torch.float16: "tl.float16",
-    torch.bfloat16: "tl.uint16",  # converted by its bits: the interpreter would truncate
+_ARGUMENTS = "table, rows, slots, found_inf, shapes, scratch, block_rows, first_blocks"
+_IDENTITIES = {"sum": "0.0", "max": "float('-inf')"}
+_COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"}
+_GEOMETRY = [
+    f"{name} = tl.load(shapes + {column} * rows + r)"
+    for name, column in zip(("stack", "height", "width"), table.AXIS_COLUMNS.values())
+]
+_POINTS_PER_MATRIX = {
+    Domain.ELEMENT: "(height * width)",
+    Domain.ROW: "height",
+    Domain.COLUMN: "width",
+    Domain.MATRIX: "1",
 }
-_INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "truediv": "/",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-}  # fmt: skip
-_LOGIC = {"and": "&", "or": "|", "xor": "^"}
-_MATH = ("abs", "sqrt", "exp", "log", "log2", "sin", "cos", "erf", "floor", "ceil")
-_OPS = {
-    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
-    **{op: f"tl.{op}({{0}})" for op in _MATH},
-    "pow": "power({0}.to(tl.float64), {1}.to(tl.float64)).to({type})",
-    "fma": "{0} * {1} + {2}",
-    "neg": "{0} * -1",
-    "square": "{0} * {0}",
-    "reciprocal": "1.0 / {0}",
-    "rsqrt": "1.0 / tl.sqrt({0})",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
-    "sign": "({0} > 0).to({type}) - ({0} < 0).to({type})",
-    "relu": "tl.where({0} < 0, 0, {0})",
-    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
-    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
-    "where": "tl.where({0}, {1}, {2})",
-    "isnan": "{0} != {0}",
-    "isinf": "tl.abs({0}) == float('inf')",
-    # Through integers, because the interpreter cannot broadcast the result of comparing two floats.
-    **{
-        f"logical_{op}": f"(tl.where({{0}} != 0, 1, 0) {symbol} tl.where({{1}} != 0, 1, 0)) != 0"
-        for op, symbol in _LOGIC.items()
-    },
-    "round_to_bfloat16": "from_bfloat16(to_bfloat16({0}))",
-    "round_to_float16": "{0}.to(tl.float16).to(tl.float32)",
-    "logical_not": "{0} == 0",
-}
-# In float32 the plain spellings are approximations.
-_FLOAT32_OPS = _OPS | {
-    "truediv": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
-    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
-}
+_NUMEL = f"tl.load(row + {table.NUMEL} * rows)"
+_IS_LIVE = f"live = ({_NUMEL} != {table.ABSENT}) & (tl.load(found_inf) == 0)"
 
-_PRELUDE = '''\
-# The loader supplies `jit`: triton.jit on a GPU, the interpreter elsewhere.
-import triton.language as tl
+Function = tuple[Launch, list[str]]
 
 
-@jit
-def from_bfloat16(bits):
-    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+def _block(header: str, lines: list[str]) -> list[str]:
+    return [f"{header}:", *(f"    {line}" for line in lines)]
 
 
-@jit
-def to_bfloat16(x):
-    bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
-    return tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+def _size(domain: Domain) -> str:
+    return _NUMEL if domain is Domain.ELEMENT else f"stack * {_POINTS_PER_MATRIX[domain]}"
 
 
-@jit
-def power(base, exponent):
-    size = tl.where(tl.abs(base) == 1, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
-    size = tl.where(exponent == 0, 1.0, size)
-    signed = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
-    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
+def _index_in(narrow: Domain, wide: Domain) -> str:
+    """Of the point that `points` belongs to."""
+    if narrow is wide:
+        return "points"
+    matrix = f"points // {_POINTS_PER_MATRIX[wide]}"
+    return {Domain.ROW: "points // width", Domain.COLUMN: f"{matrix} * width + points % width"}.get(
+        narrow, matrix
+    )
 
 
-@jit
-def scalar(words, live):
-    """A hyperparameter, from the table itself or from a tensor on the device."""
-    number = tl.load(words, mask=live, other=0).to(tl.float64, bitcast=True)
-    single = tl.load(words + 1, mask=live, other=0)
-    double = tl.load(words + 2, mask=live, other=0)
-    number += tl.load(single.to(tl.pointer_type(tl.float32)), mask=single != 0, other=0).to(tl.float64)
-    return number + tl.load(double.to(tl.pointer_type(tl.float64)), mask=double != 0, other=0)
-'''
+class _Printer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.program, self.names = schedule, schedule.program, schedule.program.names
+        self._areas = list(areas_of(schedule))
 
-_PREPARE = Template("""
+    def area(self, value: Value) -> str:
+        dtype = table.scratch_dtype(value) if value.domain else torch.float64
+        offset = f"tl.load(shapes + {FIRST_AREA + self._areas.index(value)} * rows + r)"
+        return f"(scratch + {offset}).to(tl.pointer_type({TYPES[dtype]}))"
 
-@jit
-def prepare(table, rows, hoisted, found_inf):
-    r = tl.program_id(0) * $prologue_rows + tl.arange(0, $prologue_rows)
-    row = table + r
-    numel = tl.load(row + $numel * rows, mask=r < rows, other=$absent)
-    live = tl.where(tl.load(found_inf) == 0, numel, $absent) != $absent
-$scalars
-""")
+    def slot(self, value: Value) -> str:
+        return f"slots + {self.schedule.slots[value]} * rows + r"
 
-_UPDATE = Template("""
+    def addresses(self, positions: list[int], mask: str = "") -> list[str]:
+        return [
+            f"{self.program.identifier(p)}_at = tl.load(row + {table.FIRST_ADDRESS + p} * rows{mask})"
+            for p in positions
+        ]
 
-@jit
-def update(table, rows, hoisted, found_inf, block_rows, first_blocks):
-    r = tl.load(block_rows + tl.program_id(0))
-    row = table + r
-    start = (tl.program_id(0).to(tl.int64) - tl.load(first_blocks + r)) * $block
-    left = tl.load(row + $numel * rows) - start
-    live = (left > 0) & (tl.load(found_inf) == 0)
-    if live:
-$setup
-        # Only a whole, aligned block may promise the compiler 16-byte accesses.
-        if (left >= $block) & ((($addresses) & 15) == 0):
-$whole
+    def pointer(self, position: int) -> str:
+        stored = TYPES[self.program.inputs[position].dtype]
+        return f"{self.program.identifier(position)}_at.to(tl.pointer_type({stored}))"
+
+    def load(self, position: int, pointer: str, mask: str) -> str:
+        item, loaded = self.program.inputs[position], f"tl.load({pointer}{mask and f'{mask}, other=0'})"
+        return cast(
+            f"from_bfloat16({loaded})" if item.dtype == torch.bfloat16 else loaded, item.compute_dtype
+        )
+
+    def store(self, position: int, pointer: str, mask: str) -> str:
+        dtype, name = self.program.inputs[position].dtype, self.names[self.program.stores[position]]
+        stored = f"to_bfloat16({name})" if dtype == torch.bfloat16 else cast(name, dtype)
+        return f"tl.store({pointer}, {stored}{mask})"
+
+    def scalar_maths(self, stage: Stage) -> list[str]:
+        """The hyperparameter matrix follows the table's last column."""
+        scalars, mask = self.program.positions(Kind.SCALAR), ", mask=live"
+        columns = table.index_column(self.program) + 2 * self.program.is_sparse
+
+        def read(value: Value) -> str:
+            position = int(value.literal)
+            if value.is_reduction:
+                return f"tl.load({self.slot(value)}{mask}, other=0)"
+            if position in scalars:
+                return f"scalar(scalars + {scalars.index(position) * WORDS_PER_SCALAR}, live)"
+            return self.load(position, self.pointer(position), mask)
+
+        return [
+            f"scalar_row = tl.load(row + {table.SCALAR_ROW} * rows{mask}, other=0)",
+            f"scalars = table + {columns} * rows + scalar_row * {len(scalars) * WORDS_PER_SCALAR}",
+            *self.addresses(self.program.positions(Kind.COUNTER), f"{mask}, other=0"),
+            *assignments(self.program, stage.scalars, read),
+        ]
+
+    def prepare(self, stage: Stage) -> Function:
+        wide = {value: cast(self.names[value], torch.float64) for value in (*stage.hoisted, *stage.results)}
+        return Launch(f"prepare_{stage.number}", stage.number, rows_per_program=PREPARE_ROWS), [
+            f"r = tl.program_id(0) * {PREPARE_ROWS} + tl.arange(0, {PREPARE_ROWS})",
+            "row = table + r",
+            f"numel = tl.load(row + {table.NUMEL} * rows, mask=r < rows, other={table.ABSENT})",
+            f"live = tl.where(tl.load(found_inf) == 0, numel, {table.ABSENT}) != {table.ABSENT}",
+            *self.scalar_maths(stage),
+            *(self.store(position, self.pointer(position), ", mask=live") for position in stage.counters),
+            *(f"tl.store({self.slot(value)}, {wide[value]}, mask=live)" for value in stage.hoisted),
+            *(
+                f"tl.store(slots + {number} * rows + r, tl.where(live, {wide[value]}, 0), mask=r < rows)"
+                for number, value in enumerate(stage.results)
+            ),
+        ]
+
+    def totals(self, loop: Loop) -> Function:
+        """Combines what the blocks of one tensor left."""
+        lines = [*_GEOMETRY, f"count = ({_size(loop.domain)} + {BLOCK_POINTS - 1}) // {BLOCK_POINTS}"]
+        for value in loop.totals:
+            identity = _IDENTITIES[value.op]
+            part = f"tl.load({self.area(value)} + blocks, mask=blocks < count, other={identity})"
+            more = [
+                "blocks = done + tl.arange(0, 1024)",
+                f"lanes = {_COMBINE[value.op].format('lanes', part)}",
+                "done += 1024",
+            ]
+            lines += [
+                f"lanes = tl.full([1024], {identity}, tl.float64)",
+                "done = tl.full([], 0, tl.int64)",
+                *_block("while done < count", more),
+                f"tl.store({self.slot(value)}, {value.op}_along(lanes, 0))",
+            ]
+        start = ["r = tl.program_id(0)", "row = table + r", _IS_LIVE]
+        return Launch(f"totals_of_{loop.name}", loop.stage), [*start, *_block("if live", lines)]
+
+    def functions(self, stage: Stage) -> Iterator[Function]:
+        # Each block can repeat a little scalar maths, which saves a launch.
+        is_prepared = bool(stage.counters or stage.results) or any(v.op == "pow" for v in stage.scalars)
+        if is_prepared:
+            yield self.prepare(stage)
+        for loop in stage.loops:
+            if is_prepared:
+                scalars = [
+                    f"{self.names[v]} = {cast(f'tl.load({self.slot(v)})', v.dtype)}" for v in loop.hoisted
+                ]
+            else:
+                scalars = self.scalar_maths(stage)
+            printer = _LoopPrinter(self, loop, scalars)
+            for domain in sorted({value.domain for value in loop.reductions if value.domain}):
+                yield printer.fold(domain)  # ahead of the stores, since it reads the same inputs
+            if loop.stores or loop.kept or loop.totals:
+                yield printer.points()
+            if loop.totals:
+                yield self.totals(loop)
+
+
+class _LoopPrinter:
+    """`points` are indices in the loop's domain, and `offsets` where those lie in memory."""
+
+    def __init__(self, printer: _Printer, loop: Loop, scalars: list[str]) -> None:
+        self.printer, self.loop, self.program, self.names = printer, loop, printer.program, printer.names
+        self.setup = [
+            *(_GEOMETRY if self.program.uses_axes or self.program.is_sparse else []),
+            *scalars,
+            *assignments(self.program, loop.constants, printer.slot),
+            *printer.addresses(loop.operands),
+        ]
+
+    def function(self, launch: Launch, lines: list[str]) -> Function:
+        return launch, [
+            "r = tl.load(block_rows + tl.program_id(0))",
+            "row = table + r",
+            "block = tl.program_id(0).to(tl.int64) - tl.load(first_blocks + r)",
+            _IS_LIVE,
+            *_block("if live", [*self.setup, *lines]),
+        ]
+
+    def pointer(self, position: int, is_whole: bool) -> str:
+        base = self.printer.pointer(position)
+        return f"{f'tl.multiple_of({base}, 16)' if is_whole else base} + offsets"
+
+    def values(self, is_whole: bool) -> list[str]:
+        printer, mask = self.printer, "" if is_whole else ", mask=inside"
+
+        def read(value: Value) -> str:
+            position = int(value.literal)
+            if self.program.inputs[position].kind is Kind.ENTRIES:
+                return "gathered"
+            return printer.load(position, self.pointer(position, is_whole), mask)
+
+        borrowed = {
+            v: f"{printer.area(v)} + {_index_in(v.domain, self.loop.domain)}" for v in self.loop.borrowed
+        }
+        return [
+            *(f"{self.names[v]} = {cast(f'tl.load({at}{mask})', v.dtype)}" for v, at in borrowed.items()),
+            *assignments(self.program, self.loop.values, read),
+        ]
+
+    def term(self, reduction: Value) -> str:
+        return (
+            f"tl.where(inside, {self.names[reduction.args[0]]}.to(tl.float64), {_IDENTITIES[reduction.op]})"
+        )
+
+    def body(self, is_whole: bool) -> list[str]:
+        printer, loop, mask = self.printer, self.loop, "" if is_whole else ", mask=inside"
+        return [
+            *self.values(is_whole),
+            *(printer.store(position, self.pointer(position, is_whole), mask) for position in loop.stores),
+            *(
+                f"tl.store({printer.area(v)} + points, {cast(self.names[v], table.scratch_dtype(v))}{mask})"
+                for v in loop.kept
+            ),
+            *(f"{self.names[value]}_terms = {self.term(value)}" for value in loop.totals),
+        ]
+
+    def gather(self) -> list[str]:
+        """The entries are sorted by index. The first of each index sums its duplicates, in their order."""
+        column = table.index_column(self.program)
+        lines = [
+            f"indices = tl.load(row + {column} * rows).to(tl.pointer_type(tl.int64))",
+            f"order = tl.load(row + {column + 1} * rows).to(tl.pointer_type(tl.int64))",
+            "entry = points // width",
+            "index = tl.load(indices + entry, mask=inside, other=-1)",
+            "inside = inside & (index != tl.load(indices + entry - 1, mask=inside & (entry > 0), other=-1))",
+            f"inside = inside & (index >= 0) & (index < tl.load(shapes + {table.INDEX_LIMIT} * rows + r))",
+            "offsets = index * width + points % width",
+        ]
+        for position in set(self.program.positions(Kind.ENTRIES)).intersection(self.loop.operands):
+            place = "tl.load(order + entry, mask=more, other=0) * width + points % width"
+            at, wide = (
+                f"{self.printer.pointer(position)} + {place}",
+                self.program.inputs[position].compute_dtype,
+            )
+            duplicates = [
+                f"gathered += {self.printer.load(position, at, ', mask=more')}",
+                "entry += 1",
+                "more = more & (tl.load(indices + entry, mask=more & (entry < stack), other=-1) == index)",
+            ]
+            lines += [
+                f"gathered = tl.full([{BLOCK_POINTS}], 0, {TYPES[wide]})",
+                "more = inside",
+                *_block("while sum_along(more.to(tl.int32), 0) > 0", duplicates),
+            ]
+        return lines
+
+    def points(self) -> Function:
+        loop = self.loop
+        lines = [
+            f"points = block * {BLOCK_POINTS} + tl.arange(0, {BLOCK_POINTS})",
+            f"left = {_size(loop.domain)} - block * {BLOCK_POINTS}",
+            f"inside = tl.arange(0, {BLOCK_POINTS}) < left",
+            *(self.gather() if self.program.is_sparse else ["offsets = points"]),
+        ]
+        if self.program.is_sparse or loop.domain is not Domain.ELEMENT or not loop.operands:
+            lines += self.body(is_whole=False)
         else:
-            inside = tl.arange(0, $block) < left
-$partial
-""")
+            addresses = " | ".join(f"{self.program.identifier(position)}_at" for position in loop.operands)
+            lines += [
+                "# Only a whole, aligned block may promise the compiler 16-byte accesses.",
+                *_block(
+                    f"if (left >= {BLOCK_POINTS}) & ((({addresses}) & 15) == 0)", self.body(is_whole=True)
+                ),
+                *_block("else", self.body(is_whole=False)),
+            ]
+        for value in loop.totals:
+            total = f"{value.op}_along({self.names[value]}_terms, 0)"
+            lines.append(f"tl.store({self.printer.area(value)} + block, {total})")
+        return self.function(Launch(loop.name, loop.stage, loop.domain, BLOCK_POINTS), lines)
 
-
-def _constant(value: Value) -> str:
-    number = repr(value.literal) if math.isfinite(value.literal) else f"float('{value.literal}')"
-    return f"tl.full([], {number}, {_TYPES[value.dtype]})"
-
-
-def _cast(expression: str, dtype: torch.dtype) -> str:
-    return f"{expression} != 0" if dtype == torch.bool else f"{expression}.to({_TYPES[dtype]})"
-
-
-def _assignments(program: Program, values: Iterable[Value], loads: dict[int, str]) -> list[str]:
-    lines = []
-    for value in values:
-        ops = _FLOAT32_OPS if value.dtype == torch.float32 else _OPS
-        if value.op == "load":
-            expression = loads[int(value.literal)]
-        elif value.op == "constant":
-            expression = _constant(value)
-        elif value.op == "to_dtype":
-            expression = _cast(program.names[value.args[0]], value.dtype)
-        elif value.op in ops:
-            expression = ops[value.op].format(
-                *(program.names[a] for a in value.args), type=_TYPES[value.dtype]
+    def fold(self, domain: Domain) -> Function:
+        """Each program owns a few rows or columns, and walks their whole length."""
+        loop = self.loop
+        reductions = [value for value in loop.reductions if value.domain is domain]
+        if domain is Domain.COLUMN:
+            length, points = (
+                "height",
+                "(outputs[:, None] // width * height + along) * width + outputs[:, None] % width",
             )
         else:
-            raise LoweringError(f"the Triton back end has no `{value.op}`")
-        lines.append(f"{program.names[value]} = {expression}")
-    return lines
+            length = "height" if loop.domain is Domain.ROW else "width"
+            points = f"outputs[:, None] * {length} + along"
+        lanes = {value: f"{self.names[value]}_lanes" for value in reductions}
+        more = [
+            f"along = done + tl.arange(0, {FOLD_DEPTH})[None, :]",
+            f"inside = is_output[:, None] & (along < {length})",
+            f"points = {points}",
+            "offsets = points",
+            *self.values(is_whole=False),
+            *(f"{name} = {_COMBINE[v.op].format(name, self.term(v))}" for v, name in lanes.items()),
+            f"done += {FOLD_DEPTH}",
+        ]
+        lines = [
+            f"outputs = block * {FOLD_OUTPUTS} + tl.arange(0, {FOLD_OUTPUTS})",
+            f"is_output = outputs < {_size(domain)}",
+            *(
+                f"{name} = tl.full([{FOLD_OUTPUTS}, {FOLD_DEPTH}], {_IDENTITIES[v.op]}, tl.float64)"
+                for v, name in lanes.items()
+            ),
+            "done = tl.full([], 0, tl.int64)",
+            *_block(f"while done < {length}", more),
+        ]
+        for value, name in lanes.items():
+            total = cast(f"{value.op}_along({name}, 1)", value.dtype)
+            lines.append(f"tl.store({self.printer.area(value)} + outputs, {total}, mask=is_output)")
+        name = f"{domain.name.lower()}_totals_of_{loop.name}"
+        return self.function(Launch(name, loop.stage, domain, FOLD_OUTPUTS), lines)
 
 
-def _accesses(
-    program: Program, kind: Kind, pointers: dict[int, str], mask: str
-) -> tuple[dict[int, str], list[str]]:
-    """The load expression of each input of one kind, and the store statements."""
-    loads, stores = {}, []
-    for position, pointer in pointers.items():
-        item = program.inputs[position]
-        loaded = f"tl.load({pointer}{mask})"
-        is_bfloat16 = item.dtype == torch.bfloat16
-        loads[position] = (
-            f"{f'from_bfloat16({loaded})' if is_bfloat16 else loaded}.to({_TYPES[item.compute_dtype]})"
-        )
-        if position in program.stores_of(kind):
-            name = program.names[program.stores[position]]
-            stored = f"to_bfloat16({name})" if is_bfloat16 else f"{name}.to({_TYPES[item.dtype]})"
-            stores.append(f"tl.store({pointer}, {stored}{mask})")
-    return loads, stores
-
-
-def _addresses(program: Program, kind: Kind, mask: str = "") -> list[str]:
-    return [
-        f"{program.identifier(position)}_at = tl.load(row + {table.FIRST_ADDRESS + position} * rows{mask})"
-        for position in program.positions(kind)
-    ]
-
-
-def _pointer(program: Program, position: int) -> str:
-    return f"{program.identifier(position)}_at.to(tl.pointer_type({_TYPES[program.inputs[position].dtype]}))"
-
-
-def _scalars(program: Program) -> list[str]:
-    """The hyperparameter matrix follows the table's last column."""
-    scalars = program.positions(Kind.SCALAR)
-    columns = table.FIRST_ADDRESS + len(program.inputs) - len(scalars)
-    counters = {position: _pointer(program, position) for position in program.positions(Kind.COUNTER)}
-    loads, stores = _accesses(program, Kind.COUNTER, counters, ", mask=live")
-    loads |= {
-        p: f"scalar(scalars + {index * table.WORDS_PER_SCALAR}, live)" for index, p in enumerate(scalars)
-    }
-    return [
-        f"scalar_row = tl.load(row + {table.SCALAR_ROW} * rows, mask=live, other=0)",
-        f"scalars = table + {columns} * rows + scalar_row * {len(scalars) * table.WORDS_PER_SCALAR}",
-        *_addresses(program, Kind.COUNTER, ", mask=live, other=0"),
-        *_assignments(program, program.scalar_values, loads),
-        *stores,
-    ]
-
-
-def _elements(program: Program, whole: bool) -> list[str]:
-    pointers = {}
-    for position in program.positions(Kind.ELEMENTS):
-        base = _pointer(program, position)
-        pointers[position] = f"{f'tl.multiple_of({base}, 16)' if whole else base} + offsets"
-    loads, stores = _accesses(program, Kind.ELEMENTS, pointers, "" if whole else ", mask=inside")
-    return [*_assignments(program, program.element_values, loads), *stores]
-
-
-def _lines(lines: list[str], depth: int) -> str:
-    return indent("\n".join(lines), "    " * depth)
-
-
-def generate(program: Program) -> str:
-    layout = {"numel": table.NUMEL, "absent": table.ABSENT, "block": table.BLOCK_ELEMENTS}
-    slots = {value: f"hoisted + {index} * rows + r" for index, value in enumerate(program.hoisted)}
-    source, setup = _PRELUDE, _scalars(program)
-    if program.stores_of(Kind.COUNTER):
-        setup += [f"tl.store({at}, {program.names[v]}.to(tl.float64), mask=live)" for v, at in slots.items()]
-        source += _PREPARE.substitute(layout, prologue_rows=table.PROLOGUE_ROWS, scalars=_lines(setup, 1))
-        setup = [f"{program.names[v]} = {_cast(f'tl.load({at})', v.dtype)}" for v, at in slots.items()]
-    setup += [
-        *_assignments(program, program.loop_constants, {}),
-        *_addresses(program, Kind.ELEMENTS),
-        f"offsets = start + tl.arange(0, {table.BLOCK_ELEMENTS})",
-    ]
-    return source + _UPDATE.substitute(
-        layout,
-        setup=_lines(setup, 2),
-        addresses=" | ".join(f"{program.identifier(p)}_at" for p in program.positions(Kind.ELEMENTS)),
-        whole=_lines(_elements(program, whole=True), 3),
-        partial=_lines(_elements(program, whole=False), 3),
-    )
+def generate(schedule: Schedule) -> tuple[str, list[Launch]]:
+    """The source, and its launches in order."""
+    printer = _Printer(schedule)
+    functions = [function for stage in schedule.stages for function in printer.functions(stage)]
+    texts = ("\n".join(_block(f"def {launch.name}({_ARGUMENTS})", lines)) for launch, lines in functions)
+    return LIBRARY + "".join(f"\n\n@jit\n{text}\n" for text in texts), [launch for launch, _ in functions]

@@ -8,27 +8,34 @@ from .errors import FallbackError, FallbackWarning
 if TYPE_CHECKING:
     from .compiling import compile
     from .installing import install, uninstall
+    from .managed import set_options
     from .optimizers import (
         ASGD,
         SGD,
         Adadelta,
+        Adafactor,
         Adagrad,
         Adam,
         Adamax,
         AdamW,
+        Lamb,
         Lion,
         NAdam,
         RAdam,
         RMSprop,
         Rprop,
+        SparseAdam,
     )
     from .optimizers.base import RuleOptimizer
-    from .rule import Buffer, Counter, Rule, at_least, where
+    from .options.ema import ema_state_dict, ema_weights
+    from .rule import Buffer, Counter, Rule
+    from .rule_ops import at_least, at_most, mean_square, where
 
 __all__ = [
     "ASGD",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -37,6 +44,7 @@ __all__ = [
     "Counter",
     "FallbackError",
     "FallbackWarning",
+    "Lamb",
     "Lion",
     "NAdam",
     "RAdam",
@@ -44,9 +52,15 @@ __all__ = [
     "Rprop",
     "Rule",
     "RuleOptimizer",
+    "SparseAdam",
     "at_least",
+    "at_most",
     "compile",
+    "ema_state_dict",
+    "ema_weights",
     "install",
+    "mean_square",
+    "set_options",
     "uninstall",
     "where",
 ]
@@ -55,7 +69,10 @@ _MODULES = {
     "compile": "compiling",
     "RuleOptimizer": "optimizers.base",
     **dict.fromkeys(("install", "uninstall"), "installing"),
-    **dict.fromkeys(("Buffer", "Counter", "Rule", "at_least", "where"), "rule"),
+    "set_options": "managed",
+    **dict.fromkeys(("ema_state_dict", "ema_weights"), "options.ema"),
+    **dict.fromkeys(("Buffer", "Counter", "Rule"), "rule"),
+    **dict.fromkeys(("at_least", "at_most", "mean_square", "where"), "rule_ops"),
 }
 
 

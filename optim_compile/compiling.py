@@ -1,16 +1,19 @@
 """`compile`: turns an optimizer's step into a kernel, in place."""
 
 import warnings
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from . import optimizers
 from .adapters import core
 from .errors import FallbackError, FallbackWarning
 from .managed import ManagedStep
+from .options.settings import NO_OPTIONS, OptionKeywords
 from .procedure import ProcedureStep
 from .reroll.stepping import TracedStep
 from .rule import Rule
@@ -53,10 +56,11 @@ def _compiled_class(base: type[Optimizer], options: Options) -> type:
         state = self.__getstate__()
         if isinstance(state, dict):  # some classes save all their attributes; each copy makes its own runtime
             state = {key: value for key, value in state.items() if key != "_runtime"}
-        return _blank, (base, options), state
+        return _blank, (base, replace(options, step=self._step_options)), state
 
     namespace = {
         "_compile_options": options,
+        "_step_options": options.step,
         "_uncompiled": base,
         "__reduce_ex__": reduce,
         "__doc__": base.__doc__,
@@ -74,11 +78,14 @@ def _compiled_class(base: type[Optimizer], options: Options) -> type:
     return metaclass(base.__name__, (base, ProcedureStep), namespace | {"procedure": ours.procedure})
 
 
-def _change_class(optimizer: Any, cls: type) -> None:
-    attributes = vars(optimizer)
+def _change_class(optimizer: Any, cls: Any) -> None:
+    attributes, options = vars(optimizer), cls._compile_options.step
+    cls._refuse(options)
+    attributes["_step_options"] = getattr(optimizer, "_step_options", NO_OPTIONS)
     earlier = attributes.get("_runtime") if isinstance(optimizer, RuleStep) else None
     optimizer.__class__ = cls
     optimizer._attach_runtime()
+    optimizer._set_options(options)
     if earlier is not None:
         optimizer._runtime.unstarted = earlier.unstarted
     if "step" in vars(cls):
@@ -86,28 +93,35 @@ def _change_class(optimizer: Any, cls: type) -> None:
 
 
 def compile(
-    optimizer: AnyOptimizer, *, strict: bool = False, backend: Literal["cpp", "triton"] | None = None
+    optimizer: AnyOptimizer,
+    *,
+    strict: bool = False,
+    backend: Literal["cpp", "triton"] | None = None,
+    **options: Unpack[OptionKeywords],
 ) -> AnyOptimizer:
     """Makes `optimizer.step` run as a generated kernel, and returns the same optimizer.
 
     With `strict`, a step that would run any parameter eagerly raises `FallbackError` instead.
     `backend` defaults to C++ for CPU tensors and Triton for CUDA tensors; "triton" runs CPU tensors
-    in Triton's interpreter, which is for tests.
+    in Triton's interpreter, which is for tests. `options` are added to those that it has.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"compile() takes a torch.optim.Optimizer instance, not {optimizer!r}")
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {sorted(BACKENDS)} or None, not {backend!r}")
     base = vars(type(optimizer)).get("_uncompiled", type(optimizer))
+    step_options = getattr(optimizer, "_step_options", NO_OPTIONS).changed(options)
     own_step = vars(optimizer).get("step")
     if getattr(optimizer, "defaults", {}).get("differentiable"):
         reason = "a kernel cannot be differentiated, and it has differentiable=True"
     elif own_step is not None and not _is_only_scheduler_wrapper(own_step, type(optimizer)):
         reason = "something has replaced `step` on this instance; compile it before that"
     else:
-        _change_class(optimizer, _compiled_class(base, Options(strict, backend)))
+        _change_class(optimizer, _compiled_class(base, Options(strict, backend, step_options)))
         return optimizer
     message = f"{base.__name__} stays eager: {reason}"
+    if step_options != getattr(optimizer, "_step_options", NO_OPTIONS):
+        raise ValueError(f"{base.__name__} cannot take {', '.join(options)}: {reason}")
     if strict:
         raise FallbackError(message)
     warnings.warn(message, FallbackWarning, stacklevel=2)

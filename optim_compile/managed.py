@@ -1,17 +1,23 @@
-"""What every optimizer whose `step` is ours has in common: its runtime, its hooks and its copies."""
+"""What every optimizer whose `step` is ours has in common: its runtime, hooks, options and copies."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from .adapters import core
 from .graph.declarations import is_whole_function
+from .options import checkpoints
+from .options.readings import count_of_skips, dtype_and_device
+from .options.settings import NO_OPTIONS, OptionKeywords, StepOptions
 from .runtime.engine import Options
 
 Closure = Callable[[], Any]
+DIFFERENTIABLE_WITH_OPTIONS = "clipping, skipping, averaging and narrow state do not support `differentiable`"
 
 
 def loss_of(closure: Closure | None) -> Any:
@@ -44,11 +50,19 @@ class ManagedStep(Optimizer):
     # False if another `step` calls ours: torch runs the hooks around that one.
     _runs_hooks: ClassVar[bool]
     _runtime: Any
+    _step_options: StepOptions = NO_OPTIONS
+    # Only with the options that give them.
+    grad_norm: Tensor
+    skipped_steps: Tensor
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
         self._attach_runtime()
         return self
+
+    def __init__(self, params: Any, defaults: dict[str, Any], **options: Unpack[OptionKeywords]) -> None:
+        super().__init__(params, defaults)
+        self._set_options(self._step_options.changed(options))
 
     @classmethod
     def _adopt_step(cls, step: Callable[..., Any], written: Callable[..., Any]) -> None:
@@ -78,6 +92,52 @@ class ManagedStep(Optimizer):
         dynamo.trace_as_plain_object(type(self))
         vars(self)["_runtime"] = self._make_runtime()
 
+    @classmethod
+    def _refuse(cls, options: StepOptions) -> None:
+        """Raises for an option that this kind of step cannot honour."""
+        if options.changes_storage:
+            raise ValueError(
+                f"{cls.__name__} has no rule, so it cannot take `state_dtype` or `stochastic_rounding`"
+            )
+
+    def _set_options(self, options: StepOptions) -> None:
+        if options != NO_OPTIONS and getattr(self, "defaults", {}).get("differentiable"):
+            raise ValueError(DIFFERENTIABLE_WITH_OPTIONS)
+        self._refuse(options)
+        attributes = vars(self)
+        if options != self._step_options:
+            attributes["_step_options"] = options
+        if options.needs_norm and "grad_norm" not in attributes:
+            dtype, device = dtype_and_device(self, "grad_norm")
+            attributes["grad_norm"] = torch.zeros((), dtype=dtype, device=device)
+        if options.skip_nonfinite and "skipped_steps" not in attributes:
+            attributes["skipped_steps"] = count_of_skips(self, 0)
+
+    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
+        """The state that is not kept in its parameter's dtype."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = vars(self)
+        own = {name: attributes[name] for name in ("_step_options", "skipped_steps") if name in attributes}
+        return super().__getstate__() | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
+        self._set_options(self._step_options)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(checkpoints.save_skips, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        loading = checkpoints.Loading()
+        with (
+            self.register_load_state_dict_pre_hook(loading.before),
+            self.register_load_state_dict_post_hook(loading.after, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
     def _step_untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> Any:
         attributes = vars(self)
         attributes["_opt_called"] = True  # schedulers look for it
@@ -95,3 +155,10 @@ class ManagedStep(Optimizer):
 
 
 step_outside_graph = core.never_traced(ManagedStep._step_untraced)
+
+
+def set_options(optimizer: Optimizer, **options: Unpack[OptionKeywords]) -> None:
+    """Changes the options that are named. A new `max_grad_norm` or `ema_decay` compiles nothing."""
+    if not isinstance(optimizer, ManagedStep):
+        raise TypeError(f"{type(optimizer).__name__} is neither compiled nor one of optim_compile's classes")
+    core.never_traced(optimizer._set_options)(optimizer._step_options.changed(options))

@@ -4,23 +4,29 @@ from typing import Any, ClassVar, Protocol
 
 from torch.optim import Optimizer
 
-from .managed import Closure, ManagedStep, opaque_step
+from .managed import Closure, ManagedStep, loss_of, opaque_step
+from .options import unfused
+from .options.ema import refuse_step_on_average
+from .options.settings import StepOptions
 from .runtime.engine import Options
-from .runtime.handle import new_handle
+from .runtime.handle import Runtime
 from .runtime.lists import EagerLists, KernelLists, Lists
 
 
 class Procedure(Protocol):
     """One for each optimizer. It may keep scratch memory, but no state: a copy starts with a new one."""
 
+    # Whether it evaluates its closure at points of its own choosing, and not just once at the start.
+    searches: ClassVar[bool]
+
     def step(self, optimizer: Optimizer, lists: Lists, closure: Closure | None) -> Any: ...
 
 
-class ProcedureRuntime:
+class ProcedureRuntime(Runtime):
     def __init__(self, optimizer: "ProcedureStep", options: Options) -> None:
+        super().__init__(optimizer)
         self.procedure = optimizer.procedure()
         self.kernels = KernelLists(type(optimizer).__name__, options)
-        self.handle = new_handle(optimizer)
 
 
 def _signature(self: Optimizer, closure: Closure | None = None) -> Any: ...
@@ -42,4 +48,18 @@ class ProcedureStep(ManagedStep):
     def _run_step(self, compiled: bool, /, closure: Closure | None = None) -> Any:
         runtime = self._runtime
         lists = runtime.kernels if self._uses_kernels(compiled) else EagerLists()
-        return runtime.procedure.step(self, lists, closure)
+        refuse_step_on_average(self)
+        if self.procedure.searches:
+            return unfused.averaged(self, lambda: runtime.procedure.step(self, lists, closure))
+        loss = loss_of(closure)
+        if unfused.admits_gradients(self):
+            unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
+        return loss
+
+    @classmethod
+    def _refuse(cls, options: StepOptions) -> None:
+        super()._refuse(options)
+        if options.needs_norm and cls.procedure.searches:
+            raise ValueError(
+                f"{cls.__name__} needs every gradient whole, so it refuses `max_grad_norm` and `skip_nonfinite`"
+            )

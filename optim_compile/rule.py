@@ -1,6 +1,7 @@
 """An algorithm, written once: a function on one parameter and a declaration of what it uses."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
@@ -15,16 +16,34 @@ Group = Mapping[str, Any]
 Elements = Any
 State = Any
 Hypers = Any
+Update = Callable[[Elements, Elements, State, Hypers], Any]
 Initial = float | Callable[[Group, Group], float | Tensor]  # or a function of (group, defaults)
+# Of a parameter and its position. State that has one can join a run that is under way.
+Start = Callable[[Tensor, int], Any]
+
+CLIP_EPSILON = 1e-6  # as in clip_grad_norm_
+_RANK_FLAGS = ("is_vector", "is_matrix")
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """State shaped like the parameter. With `when`, it exists only if that flag is set."""
+    """State with a number for each element, row or column. With `when`, only if that flag is set."""
 
     key: str
     initial: Initial = 0.0
     when: str | None = None
+    per: Literal["element", "row", "column"] = "element"
+    dtype: Callable[[torch.dtype], torch.dtype] | None = None  # of the parameter's, if not that
+    start: Start | None = None
+
+    def shape_for(self, param: Tensor) -> Sequence[int]:
+        if self.per == "element":
+            return param.shape
+        *stack, height, width = param.shape
+        return (*stack, height, 1) if self.per == "row" else (*stack, 1, width)
+
+    def dtype_for(self, param_dtype: torch.dtype) -> torch.dtype:
+        return param_dtype if self.dtype is None else self.dtype(param_dtype)
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,9 @@ class Counter:
     key: str
     initial: Initial = 0.0
     on_device: bool = False
+    dtype: torch.dtype | None = None
+    saved_as_int: bool = False
+    start: Start | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,21 +86,49 @@ class Variant:
     def state_keys(self) -> tuple[str, ...]:
         return self.counter_keys + self.buffer_keys
 
+    @cached_property
+    def founding_keys(self) -> tuple[str, ...]:
+        """The state that a parameter's first step creates all at once."""
+        return tuple(item.key for item in (*self.counters, *self.buffers) if item.start is None)
+
+    @cached_property
+    def _by_rank(self) -> tuple["Variant", ...]:
+        return tuple(
+            Variant(self.rule, self.flags | {flag: flag == chosen for flag in _RANK_FLAGS})
+            for chosen in _RANK_FLAGS
+        )
+
+    def for_parameter(self, param: Tensor) -> "Variant":
+        """A group's variant, with the flags that depend on the parameter."""
+        return self._by_rank[param.dim() > 1] if self.rule.depends_on_rank else self
+
     def hypers(self, values: Iterable[Any]) -> Hypers:
         """The rule's last argument, from values in the order of `Rule.scalar_names`."""
         remaining = iter(values)
-        hypers = SimpleNamespace(**self.flags, **dict(zip(self.rule.scalars, remaining)))
+        hypers = SimpleNamespace(**self.flags, **dict(zip(self.rule.own_scalars, remaining)))
         for name in self.rule.pairs:
             setattr(hypers, name, (next(remaining), next(remaining)))
+        vars(hypers).update(zip(self.rule.shared_names, remaining))
         return hypers
 
-    def apply(self, param: Elements, grad: Elements, state: State, hypers: Hypers) -> None:
+    def apply(
+        self, param: Elements, grad: Elements, state: State, hypers: Hypers, finishes: bool = True
+    ) -> None:
         self.rule.update(param, -grad if hypers.maximize else grad, state, hypers)
+        if finishes and self.rule.finish is not None:
+            self.rule.finish(param, state, hypers)
+
+    def total(self, name: str, param: Elements, grad: Elements, state: State, hypers: Hypers) -> Any:
+        return self.rule.totals[name](param, -grad if hypers.maximize else grad, state, hypers)
 
 
 def is_on_host(value: Tensor) -> bool:
     """Whether reading a tensor as a number neither waits for a device nor cuts a gradient."""
     return value.is_cpu and not value.requires_grad
+
+
+def nan_for_none(value: Any) -> Any:
+    return math.nan if value is None else value
 
 
 def _is_present(term: Any) -> bool:
@@ -91,32 +141,65 @@ def _is_present(term: Any) -> bool:
 class Rule:
     """`update(param, grad, state, hypers)` changes `param` and `state` in place, and never `grad`."""
 
-    update: Callable[[Elements, Elements, State, Hypers], None]
+    update: Update
     scalars: tuple[str, ...]  # group keys that hold a number, read at run time
     pairs: tuple[str, ...] = ()  # group keys that hold two, such as betas
     flags: tuple[str, ...] = ()  # group keys that select a kernel
     terms: tuple[str, ...] = ()  # scalars that drop a term at zero; `hypers.has_<name>` tells
     state: tuple[Counter | Buffer, ...] = ()
     # A sparse gradient is refused, passed on as it is, or applied to the entries that it names.
-    sparse: Literal["refuse", "whole", "entries"] = "refuse"
+    # "only" is "entries", and refuses a dense gradient.
+    sparse: Literal["refuse", "whole", "entries", "only"] = "refuse"
+    takes_complex: bool = True
+    optional: tuple[str, ...] = ()  # pairs that may hold None, which arrives as NaN
+    # Each gives one number for a parameter. `hypers.<name>` is its sum over all, before any is updated.
+    totals: Mapping[str, Update] = field(default_factory=dict)
+    clock: str | None = None  # a group key that counts the steps taken, and is read like a scalar
+    clip_epsilon: float = CLIP_EPSILON
+    # For the options: scalars that no group holds, and what follows the update on every element, even
+    # if the gradient is sparse.
+    shared: tuple[str, ...] = ()
+    finish: Callable[[Elements, State, Hypers], None] | None = None
     _variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
+    def own_scalars(self) -> tuple[str, ...]:
+        return (*self.scalars, self.clock) if self.clock else self.scalars
+
+    @cached_property
+    def shared_names(self) -> tuple[str, ...]:
+        return (*self.shared, *self.totals)
+
+    @cached_property
     def scalar_names(self) -> tuple[str, ...]:
-        return (*self.scalars, *(f"{name}{index}" for name in self.pairs for index in (1, 2)))
+        pairs = (f"{name}{index}" for name in self.pairs for index in (1, 2))
+        return (*self.own_scalars, *pairs, *self.shared_names)
+
+    @cached_property
+    def depends_on_rank(self) -> bool:
+        return any(isinstance(item, Buffer) and item.when in _RANK_FLAGS for item in self.state)
+
+    @cached_property
+    def can_adopt_state(self) -> bool:
+        """Whether state that another rule or class left may need to be added to or converted."""
+        return any(item.start or item.dtype for item in self.state)
 
     @property
     def group_keys(self) -> tuple[str, ...]:
         return ("maximize", *self.flags, *self.scalars, *self.pairs)
 
-    def scalars_of(self, group: Group) -> list[Any]:
-        values = [group[name] for name in self.scalars]
+    def scalars_of(self, group: Group, shared: Mapping[str, Any]) -> list[Any]:
+        values = [group[name] for name in self.own_scalars]
         for name in self.pairs:
-            first, second = group[name]
+            first, second = map(nan_for_none, group[name]) if name in self.optional else group[name]
             values += first, second
+        if self.shared_names:
+            values += map(shared.__getitem__, self.shared_names)
         return values
 
-    def flag(self, group: Group, name: str) -> Any:
+    def flag(self, group: Group, name: str, param: Tensor) -> Any:
+        if name in _RANK_FLAGS:
+            return name == _RANK_FLAGS[param.dim() > 1]
         return group[name] if name in self.flags else _is_present(group[name.removeprefix("has_")])
 
     def variant_of(self, group: Group) -> Variant:
@@ -130,15 +213,3 @@ class Rule:
             names = ("maximize", *self.flags, *(f"has_{name}" for name in self.terms))
             self._variants[key] = Variant(self, dict(zip(names, key)))
         return self._variants[key]
-
-
-def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """A rule's `if` on a run-time value. Both sides are computed."""
-    if isinstance(condition, bool):
-        return chosen if condition else otherwise
-    return torch.where(condition, chosen, otherwise)
-
-
-def at_least(value: Any, floor: float) -> Any:
-    """`max` for a scalar that may be a number or a tensor."""
-    return max(value, floor) if isinstance(value, (int, float)) else value.clamp_min(floor)

@@ -10,10 +10,11 @@ from .adapters import core
 from .graph.declarations import is_whole_function
 from .graph.traced import update_in_graph
 from .managed import Closure, ManagedStep, loss_of, step_outside_graph
-from .rule import Counter, Rule
+from .options.checkpoints import saved_parameters
+from .options.settings import StepOptions
+from .rule import Buffer, Counter, Rule
 from .runtime.engine import Options
-from .runtime.handle import Runtime
-from .work import Work
+from .runtime.rule_runtime import RuleRuntime
 
 
 def _in_graph(self: "RuleStep", closure: Closure | None = None) -> Any:
@@ -41,7 +42,7 @@ def step(self: "RuleStep", *args: Any, **kwargs: Any) -> Any:
 
 class RuleStep(ManagedStep):
     rule: ClassVar[Rule]
-    _runtime: Runtime
+    _runtime: RuleRuntime
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -49,31 +50,66 @@ class RuleStep(ManagedStep):
         if cls._runs_hooks:
             cls._adopt_step(step, _in_graph)
 
-    def _make_runtime(self) -> Runtime:
-        return Runtime(self, self.rule, self._compile_options or Options())
+    def _make_runtime(self) -> RuleRuntime:
+        return RuleRuntime(self, self.rule, self._compile_options or Options())
 
     def _run_step(self, compiled: bool, /, closure: Closure | None = None) -> Any:
         loss, runtime = loss_of(closure), self._runtime
-        engine = runtime.engine if self._uses_kernels(compiled) else runtime.eager
-        engine.step(Work.of(self, runtime.unstarted))
+        runtime.step(runtime.work(self), self._uses_kernels(compiled))
         return loss
 
+    @classmethod
+    def _refuse(cls, options: StepOptions) -> None:
+        """A rule takes them all."""
+
+    def _set_options(self, options: StepOptions) -> None:
+        narrows_anew = options.state_dtype != self._step_options.state_dtype
+        super()._set_options(options)
+        self._runtime.configure(options)
+        if narrows_anew:
+            self._conform_state()
+
+    def _conform_state(self) -> None:
+        buffers = [item for item in self._runtime.rule.state if isinstance(item, Buffer)]
+        for param, state in self.state.items():
+            for item in buffers:
+                if isinstance(state.get(item.key), Tensor):
+                    state[item.key] = state[item.key].to(item.dtype_for(param.dtype))
+
+    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
+        buffers = (item for item in self._runtime.rule.state if isinstance(item, Buffer))
+        return {item.key: item.dtype(param.dtype) for item in buffers if item.dtype}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
+        super().__setstate__(state)
         self._runtime.unstarted.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_counters_as_integers, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self.register_load_state_dict_pre_hook(_shield_counters):
             super().load_state_dict(state_dict)
 
 
+def with_integer_counters(rule: Rule, state: dict[str, Any]) -> dict[str, Any]:
+    keys = (item.key for item in rule.state if isinstance(item, Counter) and item.saved_as_int)
+    integers = {key: int(state[key]) for key in keys if key in state}
+    return state | integers if integers else state
+
+
+def _counters_as_integers(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    states = state_dict["state"]
+    states.update({number: with_integer_counters(optimizer.rule, state) for number, state in states.items()})
+
+
 def _shield_counters(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
     """Torch would round counters to a half-precision parameter's dtype. As numbers they pass whole."""
     keys = {item.key for item in optimizer.rule.state if isinstance(item, Counter)} - {"step"}
     states = dict(state_dict["state"])
-    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
-        for number, param in zip(saved["params"], group["params"]):
-            if number in states and param.dtype in (torch.float16, torch.bfloat16):
-                items = states[number].items()
-                states[number] = {k: float(v) if k in keys and isinstance(v, Tensor) else v for k, v in items}
+    for number, param in saved_parameters(optimizer, state_dict):
+        if param.dtype in (torch.float16, torch.bfloat16):
+            items = states[number].items()
+            states[number] = {k: float(v) if k in keys and isinstance(v, Tensor) else v for k, v in items}
     return {**state_dict, "state": states}

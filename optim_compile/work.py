@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .rule import Group
+from .rule import Group, Rule, Variant
 
 _grad_of = attrgetter("grad")
 
@@ -16,6 +16,8 @@ _grad_of = attrgetter("grad")
 @dataclass(slots=True)
 class Work:
     optimizer: Optimizer
+    rule: Rule
+    shared: dict[str, Any]  # the values of `Rule.shared_names`
     groups: list[Any]
     group_sizes: list[int]
     # The optimizer's own parameters, which key its state. Inside a compiled function `params` may be
@@ -24,14 +26,16 @@ class Work:
     params: list[Tensor]
     grads: list[Any]
     states: list[Any]
-    # From GradScaler.
+    # From GradScaler; `skip_nonfinite` sets the second too.
     grad_scale: Tensor | None
     found_inf: Tensor | int | None
     # State that was allocated ahead of its first step, by the id of its dict.
     unstarted: dict[int, Any]
 
     @classmethod
-    def of(cls, optimizer: Optimizer, unstarted: dict[int, Any]) -> "Work":
+    def of(
+        cls, optimizer: Optimizer, rule: Rule, shared: dict[str, Any], unstarted: dict[int, Any]
+    ) -> "Work":
         groups, attributes = optimizer.param_groups, optimizer.__dict__
         params: list[Tensor] = []
         sizes = []
@@ -43,7 +47,16 @@ class Work:
         in_order = len(state) == len(params) and all(map(is_, state, params))
         states = list(state.values() if in_order else map(state.get, params))
         amp = attributes.get("grad_scale"), attributes.get("found_inf")
-        return cls(optimizer, groups, sizes, params, params, grads, states, *amp, unstarted)
+        return cls(optimizer, rule, shared, groups, sizes, params, params, grads, states, *amp, unstarted)
+
+    def variants(self) -> list[Variant]:
+        """Of each group."""
+        return list(map(self.rule.variant_of, self.groups))
+
+    def must_skip(self, waits: bool = True) -> bool:
+        """Unless it `waits`, a flag on a device counts as not set, and is left to the kernel."""
+        flag = self.found_inf
+        return flag is not None and (waits or not isinstance(flag, Tensor) or flag.is_cpu) and bool(flag)
 
     def has_gradient(self, indices: Sequence[int]) -> bool:
         return bool(indices) and any(self.grads[index] is not None for index in indices)

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import optim_compile as oc
+from optim_compile.lowerings.stages import Schedule
 from optim_compile.runtime import cpp_backend, triton_backend
 from optim_compile.runtime.kernels import locate
 from optim_compile.runtime.spec import KernelSpec
@@ -39,7 +40,9 @@ def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
         pytest.skip("reads GCC's report")
     report = tmp_path / "report"
     monkeypatch.setenv("CXX", shlex.join([*cpp_backend._compiler(), f"-fopt-info-vec-optimized={report}"]))
-    source = cpp_backend.build(spec_of(fullest(name), "cpp", dtype).lower(), tmp_path / "kernel.so")["source"]
+    source = cpp_backend.build(
+        Schedule(spec_of(fullest(name), "cpp", dtype).lower()), tmp_path / "kernel.so"
+    )["source"]
     assert "#include" not in source
     lines = source.splitlines()
     start = next(number for number, line in enumerate(lines, 1) if "omp simd" in line)
@@ -74,10 +77,10 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
         request.getfixturevalue(card)
     spec = spec_of(fullest(name), "triton", dtype, unscales=dtype == torch.float16)
     artifact, manifest = locate(spec, "triton")
-    _, binaries = triton_backend.compile_for_gpu(artifact, manifest["source"])
-    assert set(binaries) == ({"update"} if name == "SGD" else {"prepare", "update"})
+    _, binaries = triton_backend.compile_for_gpu(artifact, manifest)
+    assert set(binaries) == {"element_loop_0", *["prepare_0"] * (name != "SGD")}
     assert all(binary.asm["cubin"] for binary in binaries.values())
-    ptx = binaries["update"].asm["ptx"]
+    ptx = binaries["element_loop_0"].asm["ptx"]
     assert not card or ".target sm_90" in ptx
 
     per_thread = 2048 * dtype.itemsize // (16 * 32 * triton_backend.NUM_WARPS)
@@ -88,10 +91,11 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
 
 
 def test_bias_corrections_are_hoisted_and_in_float64():
-    program = spec_of(oc.RAdam(make_params()), "cpp", torch.bfloat16).lower()
-    assert {value.dtype for value in program.scalar_values if value.op == "pow"} == {torch.float64}
-    assert "pow" not in {value.op for value in program.element_values}
-    assert {value.dtype for value in program.element_values} == {torch.float32}
+    (stage,) = Schedule(spec_of(oc.RAdam(make_params()), "cpp", torch.bfloat16).lower()).stages
+    (loop,) = stage.loops
+    assert {value.dtype for value in stage.scalars if value.op == "pow"} == {torch.float64}
+    assert "pow" not in {value.op for value in loop.values}
+    assert {value.dtype for value in loop.values} == {torch.float32}
 
 
 @pytest.mark.parametrize("found_inf", [0.0, 1.0])
@@ -102,7 +106,7 @@ def test_the_triton_kernels_skip_on_a_flag_that_only_the_device_knows(name, foun
     optimizer = oc.compile(getattr(oc, name)([param]), backend="triton")
     optimizer.step()
     before = [param.detach().clone(), *(value.clone() for value in optimizer.state.get(param, {}).values())]
-    scalars = [*optimizer.rule.scalars_of(optimizer.param_groups[0]), 0.0, 1.0]
+    scalars = [*optimizer.rule.scalars_of(optimizer.param_groups[0], {}), 0.0, 1.0]
     optimizer._runtime.engine._plan._buckets[0]._launch(scalars, torch.tensor(found_inf))
     after = [param, *optimizer.state.get(param, {}).values()]
     assert [old.equal(new) for old, new in zip(before, after)] == [bool(found_inf)] * len(before)

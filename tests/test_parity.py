@@ -55,7 +55,7 @@ def test_signature_and_defaults_are_torchs(name):
         return [
             (p.name, p.kind, p.default)
             for p in inspect.signature(cls).parameters.values()
-            if p.name != "fused"
+            if p.name not in ("fused", "options")
         ]
 
     assert described(getattr(oc, name)) == described(getattr(torch.optim, name))

@@ -51,6 +51,11 @@ def has_plain_storage(tensor: Tensor) -> bool:
     )
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor that need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks

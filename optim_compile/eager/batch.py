@@ -1,7 +1,7 @@
 """Parameters that can take one eager update together, and the for-loop and foreach ways to do it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ class Batch(NamedTuple):
 
     variant: Variant
     is_new: bool
+    param_dtype: torch.dtype
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
     state: Sequence[Sequence[Tensor]]
+    are_entries: bool = False  # copies of what a sparse gradient names
 
     def as_real(self) -> "Batch":
         if not self.params[0].is_complex() or self.grads[0].is_sparse:
@@ -29,13 +31,17 @@ class Batch(NamedTuple):
             list(map(torch.view_as_real, column))
             for column in (self.params, self.grads, *self.state[first_buffer:])
         )
-        return Batch(self.variant, self.is_new, params, grads, [*self.state[:first_buffer], *buffers])
+        return self._replace(params=params, grads=grads, state=[*self.state[:first_buffer], *buffers])
 
     def rows(self, rows: Sequence[int]) -> "Batch":
         params, grads, *state = (
             [column[row] for row in rows] for column in (self.params, self.grads, *self.state)
         )
-        return Batch(self.variant, self.is_new, params, grads, state)
+        return self._replace(params=params, grads=grads, state=state)
+
+    def namespace(self, columns: Iterable[Any] = ()) -> SimpleNamespace:
+        stored = dict(zip(self.variant.state_keys, columns))
+        return SimpleNamespace(is_new=self.is_new, param_dtype=self.param_dtype, **stored)
 
 
 def _by_counters(batch: Batch) -> list[tuple[Batch, dict[str, float]]]:
@@ -55,8 +61,8 @@ def _by_counters(batch: Batch) -> list[tuple[Batch, dict[str, float]]]:
 
 def _update_lists(batch: Batch, numbers: dict[str, float], hypers: Hypers, kind: type[TensorList]) -> None:
     stored = dict(zip(batch.variant.state_keys, map(kind, batch.state)))
-    state = SimpleNamespace(is_new=batch.is_new, **stored | numbers)
-    batch.variant.apply(kind(batch.params), kind(batch.grads), state, hypers)
+    state = batch.namespace((stored | numbers).values())
+    batch.variant.apply(kind(batch.params), kind(batch.grads), state, hypers, not batch.are_entries)
     for key, column in stored.items():
         value = getattr(state, key)
         if isinstance(value, (int, float)):
@@ -68,13 +74,13 @@ def _update_lists(batch: Batch, numbers: dict[str, float], hypers: Hypers, kind:
 
 def _update_each(batch: Batch, numbers: dict[str, float], hypers: Hypers) -> None:
     keys, apply = batch.variant.state_keys, batch.variant.apply
-    state = SimpleNamespace(is_new=batch.is_new)
+    state, finishes = batch.namespace(), not batch.are_entries
     values: dict[str, Any] = vars(state)
     columns = list(zip(keys, batch.state))
     for row, (param, grad) in enumerate(zip(batch.params, batch.grads)):
         for key, column in columns:
             values[key] = numbers[key] if key in numbers else column[row]
-        apply(param, grad, state, hypers)
+        apply(param, grad, state, hypers, finishes)
         for key, column in columns:
             if key in numbers:
                 column[row].fill_(values[key])
@@ -93,19 +99,48 @@ def update(batch: Batch, hypers: Hypers, has_tensor_hypers: bool, foreach: bool)
             _update_each(part, numbers, hypers)
 
 
-def update_alone(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
-    """One parameter, perhaps sparse or a conjugate view: those update plain copies and write them back."""
-    first_buffer = len(batch.variant.counter_keys)
-    grad, originals = batch.grads[0], [column[0] for column in (batch.params, *batch.state[first_buffer:])]
+def _plain_copy(batch: Batch) -> tuple[Batch, Any]:
+    """One parameter without conjugate views, cut down to a sparse gradient's entries; and which those are."""
+    first_buffer, grad = len(batch.variant.counter_keys), batch.grads[0]
     entries: Any = ...
-    if grad.is_sparse and batch.variant.rule.sparse == "entries":
+    if grad.is_sparse:
         grad = grad.coalesce()
         entries, grad = tuple(grad.indices()), grad.values()
-    elif not any(tensor.is_conj() for tensor in (grad, *originals)):
+    param, *buffers = (
+        column if column[0].is_sparse else [column[0][entries].resolve_conj()]
+        for column in (batch.params, *batch.state[first_buffer:])
+    )
+    state = [*batch.state[:first_buffer], *buffers]
+    plain = batch._replace(params=param, grads=[grad.resolve_conj()], state=state)
+    return plain, entries
+
+
+def update_alone(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
+    """One parameter, perhaps sparse or a conjugate view: those update plain copies and write them back."""
+    rule, first_buffer, grad = batch.variant.rule, len(batch.variant.counter_keys), batch.grads[0]
+    originals = [column[0] for column in (batch.params, *batch.state[first_buffer:])]
+    if rule.sparse == "whole" if grad.is_sparse else not any(t.is_conj() for t in (grad, *originals)):
         return update(batch, hypers, has_tensor_hypers, foreach=False)
-    param, *buffers = copies = [tensor[entries].resolve_conj() for tensor in originals]
-    state = [*batch.state[:first_buffer], *([buffer] for buffer in buffers)]
-    plain = Batch(batch.variant, batch.is_new, [param], [grad.resolve_conj()], state)
+    plain, entries = _plain_copy(batch._replace(are_entries=grad.is_sparse))
     update(plain, hypers, has_tensor_hypers, foreach=False)
-    for original, copy in zip(originals, copies):
+    for original, (copy,) in zip(originals, (plain.params, *plain.state[first_buffer:])):
         original[entries] = copy
+    if plain.are_entries and rule.finish is not None:
+        rule.finish(batch.params[0], batch.namespace(column[0] for column in batch.state), hypers)
+
+
+def total(
+    batch: Batch, name: str, hypers: Hypers, grad_scale: Tensor | None, foreach: bool
+) -> float | Tensor:
+    """The batch's part of one of the rule's totals."""
+    if batch.grads[0].is_sparse or batch.grads[0].is_conj() or batch.params[0].is_conj():
+        batch, _ = _plain_copy(batch)
+    batch, kind, terms = batch.as_real(), TensorList if foreach else LoopList, []
+    for part in [batch] if foreach else (batch.rows([row]) for row in range(len(batch.params))):
+        grads: Any = kind(part.grads)
+        if grad_scale is not None:
+            grads = grads / grad_scale.to(part.grads[0].device).reshape(())
+        state = part.namespace(map(kind, part.state))
+        terms += batch.variant.total(name, kind(part.params), grads, state, hypers).tensors
+    result = torch.stack(terms).sum()
+    return result.item() if is_on_host(result) else result

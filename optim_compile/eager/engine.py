@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from ..adapters import core
-from ..rule import Rule, Variant
+from ..rule import Variant
 from ..slots import Slot, commit, gather
+from ..totals import take_totals
 from ..work import Selection, Work
 from .batch import Batch, update
-from .slot_updates import partition, settings_of, update_slots, uses_foreach
+from .slot_updates import partition, settings_of, total_of_batches, total_of_slots, update_slots, uses_foreach
 
 
 class _Checked:
@@ -23,7 +24,7 @@ class _Checked:
         for part in partition(slots):
             selection = Selection([slot.index for slot in part], part[0].variant.state_keys)
             guard = core.metadata_guard([*selection.written(work), *selection.pick(work.grads)])
-            self._parts.append((part[0].group, selection, guard))
+            self._parts.append((part[0].group, part[0].variant, selection, guard))
 
     def batches(self, work: Work, variants: list[Variant]) -> list[tuple[int, Batch]] | None:
         if (
@@ -33,12 +34,12 @@ class _Checked:
         ):
             return None
         batches = []
-        for group, selection, guard in self._parts:
+        for group, variant, selection, guard in self._parts:
             written, grads = selection.written(work), selection.pick(work.grads)
             if not written or not guard(*written, *grads):
                 return None
             params, *state = [written[at : at + len(grads)] for at in range(0, len(written), len(grads))]
-            batches.append((group, Batch(variants[group], False, params, grads, state)))
+            batches.append((group, Batch(variant, False, params[0].dtype, params, grads, state)))
         return batches
 
 
@@ -53,13 +54,12 @@ def _check_capturable(work: Work, group: int, param: torch.Tensor) -> None:
 
 
 class EagerEngine:
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    def __init__(self) -> None:
         self._checked: _Checked | None = None
         self._last_active: list[int] = []
 
     def step(self, work: Work) -> None:
-        if work.found_inf is not None and work.found_inf:
+        if not work.rule.totals and work.must_skip():
             return
         if not work.optimizer.defaults.get("differentiable"):
             with torch.set_grad_enabled(False):
@@ -69,15 +69,17 @@ class EagerEngine:
             self._step(work)
 
     def _step(self, work: Work) -> None:
-        variants = list(map(self._rule.variant_of, work.groups))
+        variants = work.variants()
         is_routine = work.grad_scale is None and not work.unstarted
         batches = self._checked.batches(work, variants) if self._checked and is_routine else None
         if batches is None:
             return self._step_with_checks(work, variants)
-        settings = []
         for group, batch in batches:
             _check_capturable(work, group, batch.params[0])
-            settings.append(settings_of(work.groups[group], batch.variant))
+        take_totals(work, lambda name: total_of_batches(work, batches, name))
+        if work.must_skip():
+            return
+        settings = [settings_of(work, group, batch.variant) for group, batch in batches]
         for (group, batch), (hypers, has_tensors) in zip(batches, settings):
             update(batch, hypers, has_tensors, uses_foreach(work.groups[group], batch.params[0]))
 
@@ -88,6 +90,9 @@ class EagerEngine:
             _check_capturable(work, slot.group, slot.param)
             if listings[id(slot.param)] > 1:
                 slot.doubt = slot.doubt or "it is listed twice"
+        take_totals(work, lambda name: total_of_slots(work, slots, name))
+        if work.must_skip():
+            return
         update_slots(work, slots)
         commit(work, slots)
         # Not worth remembering while the set of gradients keeps changing.

@@ -1,7 +1,7 @@
 """Updates checked slots eagerly, and undoes a doubtful update that torch refuses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ..adapters import core
 from ..rule import Group, Hypers, Variant, is_on_host
 from ..slots import Slot, is_expanded
 from ..work import Work
-from .batch import Batch, update, update_alone
+from .batch import Batch, total, update, update_alone
 
 
 class Settings(NamedTuple):
@@ -20,8 +20,8 @@ class Settings(NamedTuple):
     has_tensors: bool
 
 
-def settings_of(group: Group, variant: Variant) -> Settings:
-    scalars, has_tensors = variant.rule.scalars_of(group), False
+def settings_of(work: Work, group: int, variant: Variant) -> Settings:
+    scalars, has_tensors = work.rule.scalars_of(work.groups[group], work.shared), False
     for index, value in enumerate(scalars):
         if not isinstance(value, Tensor):
             scalars[index] = value + 0.0  # also refuses what is not a number
@@ -44,13 +44,16 @@ def partition(slots: Sequence[Slot]) -> list[list[Slot]]:
     parts = defaultdict(list)
     for slot in slots:
         on_host = tuple(is_on_host(slot.state[key]) for key in slot.variant.counter_keys)
-        parts[slot.group, slot.param.device, slot.param.dtype, slot.is_new, on_host].append(slot)
+        parts[slot.group, slot.variant, slot.param.device, slot.param.dtype, slot.is_new, on_host].append(
+            slot
+        )
     return list(parts.values())
 
 
 def _batch(slots: Sequence[Slot]) -> Batch:
     state = [[slot.state[key] for slot in slots] for key in slots[0].variant.state_keys]
-    return Batch(slots[0].variant, slots[0].is_new, [s.param for s in slots], [s.grad for s in slots], state)
+    params, grads = [slot.param for slot in slots], [slot.grad for slot in slots]
+    return Batch(slots[0].variant, slots[0].is_new, params[0].dtype, params, grads, state)
 
 
 @contextmanager
@@ -76,19 +79,37 @@ def _unscale(work: Work, slots: Sequence[Slot]) -> None:
             slot.grad.div_(work.grad_scale.to(slot.grad.device).reshape(()))
 
 
+def _stands_alone(slot: Slot) -> bool:
+    return bool(slot.doubt) or slot.grad.is_sparse
+
+
+def total_of_batches(work: Work, batches: Iterable[tuple[int, Batch]], name: str) -> Iterator[float | Tensor]:
+    for group, batch in batches:
+        hypers, foreach = (
+            settings_of(work, group, batch.variant).hypers,
+            uses_foreach(work.groups[group], batch.params[0]),
+        )
+        yield total(batch, name, hypers, work.grad_scale, foreach)
+
+
+def total_of_slots(work: Work, slots: Sequence[Slot], name: str) -> Iterator[float | Tensor]:
+    parts = [[slot] for slot in slots if _stands_alone(slot)]
+    parts += partition([slot for slot in slots if not _stands_alone(slot)])
+    return total_of_batches(work, ((part[0].group, _batch(part)) for part in parts), name)
+
+
 def update_slots(work: Work, slots: Sequence[Slot]) -> None:
-    variants = {slot.group: slot.variant for slot in slots}
-    settings = {group: settings_of(work.groups[group], variant) for group, variant in variants.items()}
+    settings = {key: settings_of(work, *key) for key in {(slot.group, slot.variant) for slot in slots}}
     if doubtful := [slot for slot in slots if slot.doubt]:
         with _undone_on_error(work, doubtful):
             _unscale(work, doubtful)
             for slot in doubtful:
-                update_alone(_batch([slot]), *settings[slot.group])
+                update_alone(_batch([slot]), *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if not slot.doubt]
     _unscale(work, slots)
     for slot in slots:
         if slot.grad.is_sparse:
-            update_alone(_batch([slot]), *settings[slot.group])
+            update_alone(_batch([slot]), *settings[slot.group, slot.variant])
     for part in partition([slot for slot in slots if not slot.grad.is_sparse]):
-        group = part[0].group
-        update(_batch(part), *settings[group], uses_foreach(work.groups[group], part[0].param))
+        group, foreach = part[0].group, uses_foreach(work.groups[part[0].group], part[0].param)
+        update(_batch(part), *settings[group, part[0].variant], foreach)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..new_state import initial_state, late_state
+from ..options.readings import reading_names
 from ..runtime.handle import optimizer_of
 from ..runtime.memory import has_address
-from ..slots import initial_state, lacks_state
+from ..slots import lacks_state
 from ..work import Work
 
 if TYPE_CHECKING:
@@ -31,11 +33,7 @@ def _begin(handle: Tensor) -> tuple["Trace", Work, _Needs]:
     from ..adapters.dynamo import Trace
 
     trace, optimizer = Trace(), optimizer_of(handle)
-    return (
-        trace,
-        Work.of(optimizer, optimizer._runtime.unstarted),
-        trace.notes.setdefault(id(optimizer), _Needs()),
-    )
+    return trace, optimizer._runtime.work(optimizer), trace.notes.setdefault(id(optimizer), _Needs())
 
 
 def _has_new_structure(trace: "Trace", work: Work) -> bool:
@@ -67,22 +65,32 @@ def _touched_state(trace: "Trace", work: Work) -> set[int]:
     }
 
 
+def _lacks_state(work: Work, index: int, group: int) -> bool:
+    variant = work.rule.variant_of(work.groups[group]).for_parameter(work.params[index])
+    return lacks_state(variant, work.states[index])
+
+
 def _stateless(work: Work, active: list[int]) -> set[int]:
-    optimizer: Any = work.optimizer
-    variants, groups = list(map(optimizer.rule.variant_of, work.groups)), work.group_indices()
-    return {index for index in active if lacks_state(variants[groups[index]], work.states[index])}
+    """Those that lack some or all of their state."""
+    groups, late_keys = work.group_indices(), {item.key for item in work.rule.state if item.start}
+    return {
+        index
+        for index in active
+        if _lacks_state(work, index, groups[index]) or late_keys.difference(work.states[index] or ())
+    }
 
 
+@torch.no_grad()
 def _reserve_state(work: Work, indices: set[int]) -> None:
     """Code after the step may look its state up, so it has to exist while that code is traced."""
-    optimizer: Any = work.optimizer
     groups = work.group_indices()
     for index in sorted(indices):
         param, group = work.params[index], work.groups[groups[index]]
-        state = work.states[index] = optimizer.state[param]
-        with torch.no_grad():
-            state.update(initial_state(optimizer.rule, group, optimizer.defaults, param, param.grad))
-        work.unstarted[id(state)] = state
+        state = work.states[index] = work.optimizer.state[param]
+        if _lacks_state(work, index, groups[index]):
+            state.update(initial_state(work.rule, group, work.optimizer.defaults, param, param.grad))
+            work.unstarted[id(state)] = state
+        state.update(late_state(work.rule, group, param, index, state))
 
 
 @core.constant_while_tracing
@@ -96,6 +104,7 @@ def is_whole_function() -> bool:
 def needs_arguments(handle: Tensor) -> bool:
     """False if the step is all that the graph does, and no held-back write concerns it."""
     trace, work, needs = _begin(handle)
+    own_ops = 1 + len(reading_names(work.optimizer))
     if (
         needs.arguments
         or trace.count_ops()
@@ -112,7 +121,7 @@ def needs_arguments(handle: Tensor) -> bool:
 
     def learned_more() -> bool:
         needs.state_of |= _touched_state(trace, work)
-        needs.arguments = trace.count_ops() > 1 or bool(needs.state_of)
+        needs.arguments = trace.count_ops() > own_ops or bool(needs.state_of)
         return needs.arguments
 
     trace.restart_at_end_if(learned_more)
@@ -124,7 +133,7 @@ def declarations(handle: Tensor, active: list[int], group_count: int) -> tuple[A
     """The parameters whose state is passed to the op, and the (group, key) of each setting that is."""
     trace, work, needs = _begin(handle)
     optimizer: Any = work.optimizer
-    keys = optimizer.rule.group_keys
+    keys = work.rule.group_keys
     if _has_new_structure(trace, work):
         return tuple(active), tuple((group, key) for group in range(group_count) for key in keys)
 

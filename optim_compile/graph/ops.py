@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..runtime.handle import optimizer_of
-from ..work import Work
 
 
 class Layout(NamedTuple):
@@ -39,7 +38,11 @@ def _step(handle: Tensor) -> None:
 def _update(handle: Tensor) -> None:
     """The update alone, for a graph that holds nothing else."""
     optimizer = optimizer_of(handle)
-    optimizer._runtime.engine.step(Work.of(optimizer, optimizer._runtime.unstarted))
+    optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
+
+
+def _reading(handle: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return getattr(optimizer_of(handle), name).to(device, dtype, copy=True)
 
 
 def _reader(tensors: list[Tensor], complex_positions: list[int]) -> Callable[[], Tensor]:
@@ -56,7 +59,7 @@ def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
 def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], layout_text: str) -> None:
     """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
     optimizer, layout = optimizer_of(handle), _parse(layout_text)
-    work = Work.of(optimizer, optimizer._runtime.unstarted)
+    work = optimizer._runtime.work(optimizer)
     next_written, next_read = _reader(written, layout.complex_written), _reader(read, layout.complex_read)
 
     # The function may have added groups or parameters, which the optimizer does not have yet.
@@ -81,8 +84,10 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
         if is_created or id(own) in work.unstarted:
             work.unstarted[id(work.states[index])] = work.states[index]
         given.append((own, tensors, work.states[index]))
+    for settings in work.groups if work.rule.clock else ():
+        settings[work.rule.clock] = next_written()
     try:
-        optimizer._runtime.engine.step(work)
+        optimizer._runtime.step(work, uses_kernels=True)
     finally:
         for own, tensors, state in given:
             if work.unstarted.pop(id(state), None) is None:
@@ -92,17 +97,26 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
                     tensor.copy_(state[key])
 
 
+def _nothing(*args: Any) -> None:
+    pass
+
+
+def _fake_reading(handle: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((), dtype=dtype, device=device)
+
+
 _library = torch.library.Library("optim_compile", "FRAGMENT")
 # Each op claims to write its handle, which keeps it in the graph and in order.
-for _function, _arguments in (
-    (_step, ""),
-    (_update, ""),
-    (_update_given, ", Tensor(b!)[] written, Tensor[] read, str layout"),
+for _function, _rest_of_schema, _fake in (
+    (_step, ") -> ()", _nothing),
+    (_update, ") -> ()", _nothing),
+    (_update_given, ", Tensor(b!)[] written, Tensor[] read, str layout) -> ()", _nothing),
+    (_reading, ", str name, ScalarType dtype, Device device) -> Tensor", _fake_reading),
 ):
     _name = _function.__name__.lstrip("_")
     # A CUDA graph would replay the launch with the hyperparameters that it captured.
-    _library.define(f"{_name}(Tensor(a!) handle{_arguments}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.define(f"{_name}(Tensor(a!) handle{_rest_of_schema}", tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     # Autograd's default would stop the eager ops inside from bumping version counters.
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    _library.impl(_name, lambda *args: None, "Meta")
+    torch.library.register_fake(f"optim_compile::{_name}", _fake, lib=_library)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
-from ..slots import initial_state
+from ..new_state import initial_state, late_state
+from ..options.readings import dtype_and_device, reading_names
+from ..rule import nan_for_none
 from . import ops  # noqa: F401  (registers the ops)
 from .declarations import declarations, needs_arguments
 
@@ -32,10 +34,20 @@ def update_in_graph(optimizer: Any) -> None:
             _update_with_arguments(optimizer, handle)
     else:
         torch.ops.optim_compile.update(handle)
+    _read_outcome(optimizer)
+
+
+def _read_outcome(optimizer: Any) -> None:
+    """The op sets these attributes behind Dynamo's back, so code after it gets them from the graph."""
+    for name in reading_names(optimizer):
+        dtype, device = dtype_and_device(optimizer, name)
+        setattr(
+            optimizer, name, torch.ops.optim_compile.reading(optimizer._runtime.handle, name, dtype, device)
+        )
 
 
 def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
-    rule, groups = optimizer.rule, optimizer.param_groups
+    rule, groups = optimizer._runtime.rule, optimizer.param_groups
     members = [(param, group) for group in groups for param in group["params"]]
     active = [index for index, (param, _) in enumerate(members) if param.grad is not None]
     with_state, settings = declarations(handle, active, len(groups))
@@ -53,7 +65,8 @@ def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
         value = groups[group_index].get(key, False)
         if key in rule.pairs or key in rule.scalars:
             scalars.append((group_index, key))
-            read += [_as_tensor(number) for number in (value if key in rule.pairs else [value])]
+            numbers = value if key in rule.pairs else [value]
+            read += [_as_tensor(nan_for_none(x) if key in rule.optional else x) for x in numbers]
         else:
             flags.append((group_index, key, value))
     read += [_as_tensor(value) for value in (grad_scale, found_inf) if value is not None]
@@ -62,16 +75,19 @@ def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
     for index in with_state:
         param, group = members[index]
         state = optimizer.state.get(param, {})
-        keys = [item.key for item in rule.state if state.get(item.key) is not None]
-        is_created = not keys
-        if is_created:
-            state = initial_state(rule, group, optimizer.defaults, param)
-            keys = list(state)
-            if keys:
-                optimizer.state[param].update(state)
+        is_created = all(state.get(item.key) is None for item in rule.state if item.start is None)
+        added = initial_state(rule, group, optimizer.defaults, param) if is_created else {}
+        is_created = bool(added)
+        added.update(late_state(rule, group, param, index, state))
+        if added:
+            state = optimizer.state[param]
+            state.update(added)
+        keys = [item.key for item in rule.state if isinstance(state.get(item.key), Tensor)]
         if keys:
             states.append((index, keys, is_created))
             written += [state[key] for key in keys]
+    if rule.clock:
+        written += [group[rule.clock] for group in groups]
 
     # Inductor cannot handle a complex argument of an op that writes, so those travel as real copies.
     complex_written = [index for index, tensor in enumerate(written) if tensor.is_complex()]

@@ -122,6 +122,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         _DECAY | _CAPTURABLE,
         _TENSOR_LR | _CAPTURABLE,
     ],
+    "Adafactor": [{"lr": 0.01} | _DECAY, {"beta2_decay": -1.0}, {"d": 1.5}, {"eps": (0.5, 0.4)}],
     "Adagrad": [
         {"lr": 0.1},
         _EPS,
@@ -149,6 +150,15 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         _DECAY | _CAPTURABLE,
         _DECAY | _MAXIMIZE | _CAPTURABLE,
         _TENSOR_LR | _DECAY | _MAXIMIZE | _CAPTURABLE,
+    ],
+    "Lamb": [
+        _BETAS,
+        {"max_grad_norm": None},
+        {"bias_correction": False, "grad_averaging": False},
+        {"weight_decay": 0, "always_adapt": True, "trust_clip": True},
+        {"caution": True},
+        {"decoupled_decay": True},
+        {"decoupled_decay": True, "corrected_weight_decay": True},
     ],
     "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY],
     "NAdam": [
@@ -193,12 +203,12 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         _MOMENTUM | _DECAY,
         _MOMENTUM | {"nesterov": True} | _DECAY,
     ],
+    "SparseAdam": [{"lr": 0.01}, _BETAS],
 }
 
 
 # These have no rule, so the table holds torch's own classes.
 _STOCK_OPTIONS: dict[str, list[dict[str, Any]]] = {
-    "Adafactor": [{"lr": 0.01} | _DECAY, {"beta2_decay": -1.0}, {"d": 1.5}],
     "LBFGS": [
         {"lr": 0.01},
         {"tolerance_grad": 1e-6},
@@ -215,7 +225,6 @@ _STOCK_OPTIONS: dict[str, list[dict[str, Any]]] = {
         {"adjust_lr_fn": "match_rms_adamw"},
         {"adjust_lr_fn": "spectral_unclamped"},
     ],
-    "SparseAdam": [{"lr": 0.01}],
 }
 _COMMON: tuple[dict[str, Any], ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
 
@@ -270,7 +279,7 @@ _INVALID_FOR_ALL: list[tuple[dict[str, Any], type[Exception], str]] = [
 INVALID = [
     *(
         Invalid(Config(cls, options), error, message)
-        for cls in (getattr(optimizers, name) for name in _OPTIONS)
+        for cls in (getattr(optimizers, name) for name in _OPTIONS if name != "Adafactor")
         for options, error, message in _INVALID_FOR_ALL
         if options.keys() <= inspect.signature(cls.__init__).parameters.keys()
     ),
@@ -278,6 +287,17 @@ INVALID = [
         Invalid(Config(cls, {"betas": betas}), ValueError, "betas must be either both floats or both Tensors")
         for cls in (optimizers.Adam, optimizers.AdamW)
         for betas in ((0.9, AsTensor(0.99)), (AsTensor(0.9), 0.99))
+    ),
+    *(
+        Invalid(Config(optimizers.Adafactor, {key: value}), ValueError, message)
+        for key, value, message in (
+            ("lr", -0.5, "Learning rate should be >= 0 but is: -0.5"),
+            ("beta2_decay", 0.5, "beta2_decay should be <= 0 but is: 0.5"),
+            ("eps", (-0.5, 0), "epsilon1 should be >= 0 but is: -0.5"),
+            ("eps", (None, -0.5), "epsilon2 should be >= 0 but is: -0.5"),
+            ("d", 0.5, "Clipping threshold d should be >= 1 but is: 0.5"),
+            ("weight_decay", -0.5, "weight_decay should be >= 0 but is: -0.5"),
+        )
     ),
     Invalid(Config(optimizers.RMSprop, {"alpha": -0.5}), ValueError, "Invalid alpha value: -0.5"),
 ]

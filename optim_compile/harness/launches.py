@@ -29,7 +29,7 @@ _FREE_OPS = {
             "transpose",
         ),
         *("squeeze", "unsqueeze", "permute", "resolve_conj", "resolve_neg", "result_type", "set_"),
-        *("item", "_local_scalar_dense", "is_nonzero"),
+        *("item", "_local_scalar_dense", "is_nonzero", "_indices", "_values"),
     )
 }
 # These are free only if they call nothing that is not.

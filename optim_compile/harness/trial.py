@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from ..stepping import RuleStep, with_integer_counters
+
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 Outcome = dict[str, Any]
 
@@ -116,5 +118,8 @@ class Trial:
                 found[name] = value
 
         add("params", self.params)
-        add("state", [self.optimizer.state.get(param, {}) for param in self.params])
+        states = [self.optimizer.state.get(param, {}) for param in self.params]
+        if isinstance(self.optimizer, RuleStep):  # as it saves them
+            states = [with_integer_counters(self.optimizer.rule, state) for state in states]
+        add("state", states)
         return found

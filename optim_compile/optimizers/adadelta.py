@@ -1,5 +1,7 @@
 """Adadelta (Zeiler, 2012)."""
 
+from typing import Any
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import average_square_, with_l2
@@ -37,9 +39,10 @@ class Adadelta(RuleOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         if not 0 <= rho <= 1:
             raise ValueError(f"Invalid rho value: {rho}")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,9 +1,11 @@
 """Adagrad (Duchi et al., 2011)."""
 
+from typing import Any
+
 import torch
 
+from ..new_state import initial_state
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
-from ..slots import initial_state
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 
@@ -40,15 +42,17 @@ class Adagrad(RuleOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)
         # As in torch, the state exists from the start, so that it can be shared before any step.
         for group in self.param_groups:
             for param in group["params"]:
                 if not torch.nn.parameter.is_lazy(param):
                     self.state[param] = initial_state(self.rule, group, self.defaults, param)
+        self._conform_state()
 
     def share_memory(self) -> None:
         for state in self.state.values():

@@ -53,13 +53,14 @@ class Adam(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         require_betas(betas)
         if not any(all(isinstance(beta, kind) for beta in betas) for kind in (float, Tensor)):
             raise ValueError("betas must be either both floats or both Tensors")
-        super().__init__(params, defaults | {"betas": tuple(betas)})
+        super().__init__(params, defaults | {"betas": tuple(betas)}, **options)
 
 
 class AdamW(Adam):
@@ -79,8 +80,9 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(params, **arguments(locals()), decoupled_weight_decay=True)
+        super().__init__(params, **arguments(locals()), decoupled_weight_decay=True, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,5 +1,7 @@
 """Adamax: Adam under the infinity norm (Kingma and Ba, 2015)."""
 
+from typing import Any
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import with_l2
@@ -38,8 +40,9 @@ class Adamax(RuleOptimizer):
         differentiable: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         require_betas(betas)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,6 +1,9 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, at_least, where
+from typing import Any
+
+from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
+from ..rule_ops import at_least, where
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 
@@ -47,7 +50,8 @@ class ASGD(RuleOptimizer):
         capturable: bool = False,
         *,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "weight_decay")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

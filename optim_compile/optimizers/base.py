@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..new_state import make_counter
 from ..rule import Counter
-from ..slots import make_counter
 from ..stepping import RuleStep
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -19,26 +20,25 @@ _LABELS = {"lr": "learning rate", "eps": "epsilon value"}
 
 def arguments(frame_locals: dict[str, Any]) -> dict[str, Any]:
     """A constructor's hyperparameters, given its `locals()`."""
-    return {
-        name: value for name, value in frame_locals.items() if name not in ("self", "params", "__class__")
-    }
+    others = ("self", "params", "options", "__class__")
+    return {name: value for name, value in frame_locals.items() if name not in others}
 
 
-def _require_one_element(name: str, value: Any) -> None:
+def require_one_element(name: str, value: Any) -> None:
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"Tensor {name} must be 1-element")
 
 
 def require_non_negative(defaults: dict[str, Any], *names: str) -> None:
     for name in names:
-        _require_one_element(name, defaults[name])
+        require_one_element(name, defaults[name])
         if not defaults[name] >= 0:
             raise ValueError(f"Invalid {_LABELS.get(name, f'{name} value')}: {defaults[name]}")
 
 
 def require_betas(betas: Betas) -> None:
     for index, beta in enumerate(betas):
-        _require_one_element(f"betas[{index}]", beta)
+        require_one_element(f"betas[{index}]", beta)
         if not 0 <= beta < 1:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
 
@@ -46,13 +46,23 @@ def require_betas(betas: Betas) -> None:
 class RuleOptimizer(RuleStep):
     """An optimizer whose for-loop, foreach and fused paths all come from its `rule`."""
 
-    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+    def __init__(self, params: Params, defaults: dict[str, Any], **options: Any) -> None:
         if defaults.get("fused"):
             if defaults.get("differentiable"):
                 raise RuntimeError("`fused` does not support `differentiable`")
             if defaults.get("foreach"):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._set_clock(self.param_groups[-1])
+
+    def _set_clock(self, group: dict[str, Any]) -> None:
+        """On the parameters' device, so that it can count without the host knowing of a skip."""
+        if key := self.rule.clock:
+            device = group["params"][0].device if group["params"] else "cpu"
+            group[key] = torch.as_tensor(group.get(key, 0), dtype=torch.float32, device=device).clone()
 
     @cached_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -73,6 +83,7 @@ class RuleOptimizer(RuleStep):
         for group in self.param_groups:
             self._complete_group(group)
             self._restore_counters(group)
+            self._set_clock(group)
 
     def _complete_group(self, group: dict[str, Any]) -> None:
         """An option that an older file lacks was off when that file was written."""

@@ -1,5 +1,7 @@
 """Lion: the sign of an interpolated momentum (Chen et al., 2023)."""
 
+from typing import Any
+
 from ..rule import Buffer, Elements, Hypers, Rule, State
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 
@@ -34,8 +36,9 @@ class Lion(RuleOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "weight_decay")
         require_betas(betas)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,5 +1,7 @@
 """NAdam: Adam with Nesterov momentum and a momentum schedule (Dozat, 2016)."""
 
+from typing import Any
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import apply_weight_decay, average_square_
@@ -45,8 +47,9 @@ class NAdam(RuleOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay", "momentum_decay")
         require_betas(betas)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,6 +1,9 @@
 """RAdam: Adam with its variance rectified (Liu et al., 2020)."""
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, at_least, where
+from typing import Any
+
+from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
+from ..rule_ops import at_least, where
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import apply_weight_decay, average_square_
 
@@ -51,8 +54,9 @@ class RAdam(RuleOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         require_betas(betas)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,5 +1,7 @@
 """RMSprop (Tieleman and Hinton, 2012) and its centered form (Graves, 2013)."""
 
+from typing import Any
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import average_square_, with_l2
@@ -52,7 +54,8 @@ class RMSprop(RuleOptimizer):
         differentiable: bool = False,
         *,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "momentum", "weight_decay", "alpha")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

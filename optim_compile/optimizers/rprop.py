@@ -1,5 +1,7 @@
 """Resilient backpropagation (Riedmiller and Braun, 1993), without weight backtracking."""
 
+from typing import Any
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 
@@ -38,9 +40,10 @@ class Rprop(RuleOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr")
         if not 0 < etas[0] < 1 < etas[1]:
             raise ValueError(f"Invalid eta values: {etas[0]}, {etas[1]}")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

@@ -1,6 +1,9 @@
 """Stochastic gradient descent, with the momentum of Polyak (1964) or Sutskever et al. (2013)."""
 
-from ..rule import Buffer, Elements, Hypers, Rule, State, where
+from typing import Any
+
+from ..rule import Buffer, Elements, Hypers, Rule, State
+from ..rule_ops import where
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 
@@ -39,9 +42,10 @@ class SGD(RuleOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "momentum", "weight_decay")
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, **options)

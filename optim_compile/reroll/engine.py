@@ -12,7 +12,7 @@ from ..adapters import core, dynamo
 from ..errors import FallbackError, FallbackWarning
 from ..polyfills.dynamo_adapter import scalar_maths
 from ..runtime.engine import Options
-from ..runtime.handle import new_handle
+from ..runtime.handle import Runtime
 from .graph_runner import GraphRunner
 
 # One to create state, two to learn which numbers vary, and a few for the step's own branches.
@@ -75,10 +75,10 @@ def _call_step(step: Any, optimizer: Optimizer, args: tuple[Any, ...], kwargs: d
     return step(optimizer, *args, **kwargs)
 
 
-class TracingEngine:
+class TracingEngine(Runtime):
     def __init__(self, optimizer: Optimizer, step: Callable[..., Any], options: Options) -> None:
+        super().__init__(optimizer)
         self._step, self._name, self._options = step, type(optimizer).__name__, options
-        self.handle = new_handle(optimizer)
         self._compiled = dynamo.compile_whole(_call_step, self._backend)
         self.graphs = 0
         self.reason: str | None = None  # why some or all of the step runs eagerly

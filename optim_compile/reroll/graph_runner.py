@@ -1,9 +1,7 @@
 """Runs one Dynamo graph: what is left over as eager calls, and then a launch for each body."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import add, le
 from typing import Any
 
 import torch
@@ -11,15 +9,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..adapters import core, dynamo
-from ..lowerings import table as layout
 from ..runtime import memory
 from ..runtime.kernels import backend_for, load_kernel
+from ..runtime.pointer_table import PointerTable
 from .body import Body, body_of
 from .dataflow import Dataflow
 from .remainder import Group, Remainder
 from .strands import Strand, find_strands, spread_obstacles
-
-_address_of = Tensor.data_ptr
 
 
 def _is_addressable(tensor: Tensor) -> bool:
@@ -54,40 +50,13 @@ def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
 class _Launch:
     def __init__(self, group: Group, scalar_rows: list[int]) -> None:
         elements = ((cell for cell in s.operands if not s.is_counter(cell)) for s in group.strands)
-        numels = [next(cells).example.numel() for cells in elements]
-        self._start = layout.FIRST_ADDRESS * len(numels)
-        self._table = array(
-            "q", [*numels, *scalar_rows, *[0] * (len(numels) * len(group.strands[0].operands))]
-        )
-        self._launch = group.kernel(self._table, numels)
+        shapes = [group.kernel.shape_of(next(cells).example) for cells in elements]
+        self._table = PointerTable(shapes, scalar_rows, len(group.strands[0].operands))
+        self._launch = group.kernel.bind(self._table.words, shapes)
 
     def __call__(self, operands: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        self._table[self._start :] = array("q", map(_address_of, operands))
+        self._table.point_at(map(Tensor.data_ptr, operands))
         self._launch(scalars, None)
-
-
-class _OverlapCheck:
-    def __init__(self, inputs: Sequence[Any], is_written: dict[int, bool]) -> None:
-        self._indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
-        self._written_count = sum(is_written.values())
-        self._extents = [memory.byte_extent(inputs[index]) for index in self._indices]
-        self._last_written: list[int] | None = None
-        self._memory: memory.WrittenMemory | None = None
-
-    def passes(self, inputs: Sequence[Any]) -> bool:
-        starts, count = list(map(_address_of, map(inputs.__getitem__, self._indices))), self._written_count
-        written = starts[:count]
-        if written == self._last_written:  # as usual only the gradients have moved, which saves two sorts
-            if self._memory is None:
-                ranges = zip(written, self._extents)
-                self._memory = memory.WrittenMemory(
-                    memory.Span(at, at + size, 0, True) for at, size in ranges
-                )
-            return self._memory.avoids(starts[count:], self._extents[count:])
-        ends = sorted(map(add, starts, self._extents))
-        is_apart = all(map(le, [memory.NULL_PAGE, *ends], sorted(starts)))
-        self._last_written, self._memory = written if is_apart else None, None
-        return is_apart
 
 
 class GraphRunner:
@@ -114,7 +83,7 @@ class GraphRunner:
             self._fused = [strand for strand in strands if not strand.obstacle]
             self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.has_elements), None)
         placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]
-        self._overlap = _OverlapCheck(inputs, {i: cells[i].is_written for i in placed if self._groups})
+        self._overlap = memory.OverlapCheck(inputs, {i: cells[i].is_written for i in placed if self._groups})
         self._integers = {
             index: node
             for index, node in enumerate(placeholders)

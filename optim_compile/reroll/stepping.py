@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..adapters import core
-from ..managed import ManagedStep, opaque_step
+from ..managed import Closure, ManagedStep, opaque_step
+from ..options import unfused
+from ..options.ema import refuse_step_on_average
 from ..runtime.engine import Options
 
 if TYPE_CHECKING:
@@ -31,4 +33,25 @@ class TracedStep(ManagedStep):
         return core.without_hooks(self._uncompiled.step) is not self._uncompiled.step
 
     def _run_step(self, compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
-        return self._runtime.step(self, args, kwargs)
+        refuse_step_on_average(self)
+        closure = args[0] if args else kwargs.get("closure")
+        if callable(closure) and self._step_options.needs_norm:
+            clipping = self._clipping(closure)
+            args, kwargs = ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
+        elif not unfused.admits_gradients(self):
+            return None
+        return unfused.averaged(self, lambda: self._runtime.step(self, args, kwargs))
+
+    def _clipping(self, closure: Closure) -> Closure:
+        if self._step_options.skip_nonfinite:
+            raise ValueError(
+                f"{type(self).__name__} has no rule, so a step with a closure cannot be skipped half-way. "
+                "Call the closure first, or leave out `skip_nonfinite`."
+            )
+
+        def evaluate_and_clip() -> Any:
+            loss = closure()
+            unfused.admits_gradients(self)
+            return loss
+
+        return evaluate_and_clip

@@ -1,7 +1,9 @@
 """What the runtime asks of a back end."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
-from ..lowerings.program import Program
+from ..lowerings.stages import Schedule
+from ..lowerings.table import Shape
 from .cache import Manifest
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
@@ -19,12 +22,37 @@ UPLOAD_RANGE = "optim_compile::upload"
 
 
 class Launcher(Protocol):
-    """A kernel bound to one table, which the caller may edit between launches."""
+    """A kernel bound to one pointer table, which the caller may edit between launches."""
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None: ...
 
+    def total(self, scalars: Sequence[Any]) -> float | Tensor:
+        """Launches, and sums the one result over the rows. A tensor if the host must not wait for it."""
 
-Kernel = Callable[["array[int]", Sequence[int]], Launcher]  # of the table and each row's element count
+    @property
+    def results(self) -> Tensor:
+        """Of the last launch, as float64 [result, row]; zero for an absent row. The next overwrites them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    manifest: Manifest
+    bind: Callable[["array[int]", Sequence[Shape]], Launcher]
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        """A complex tensor is twice as many real elements."""
+        if not self.manifest["uses_axes"]:
+            return Shape(tensor.numel() * (1 + tensor.is_complex()))
+        *stack, height, width = tensor.shape
+        return Shape(math.prod(stack), height, width)
+
+    def obstacle(self, tensor: Tensor) -> str | None:
+        """For a dense tensor whose operands all share its layout."""
+        if self.manifest["uses_axes"] and (
+            tensor.dim() < 2 or not tensor.is_contiguous() or tensor.is_complex() or not tensor.numel()
+        ):
+            return "rows and columns are reduced only in real, contiguous matrices that are not empty"
+        return None
 
 
 class Backend(Protocol):
@@ -33,9 +61,23 @@ class Backend(Protocol):
     def toolchain(self) -> str:
         """Everything outside the program that shapes the artifact. It must be quick to find."""
 
-    def build(self, program: Program, artifact: Path) -> Manifest: ...
+    def build(self, schedule: Schedule, artifact: Path) -> Manifest: ...
 
     def load(self, artifact: Path, manifest: Manifest, device: torch.device) -> Kernel: ...
+
+
+def common_manifest(schedule: Schedule, source: str) -> Manifest:
+    program = schedule.program
+    return {
+        "source": source,
+        "results": len(program.results),
+        "slots": len(program.results) + len(schedule.slots),
+        "stores": sorted(program.stores),
+        "uses_axes": program.uses_axes,
+        "is_elementwise": not program.uses_axes
+        and not program.is_sparse
+        and not any(value.is_reduction or value.op == "extent" for value in program.live),
+    }
 
 
 def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:

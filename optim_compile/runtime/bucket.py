@@ -1,6 +1,5 @@
 """The parameters of one launch, their table, and the check that the table still holds."""
 
-from array import array
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -10,10 +9,11 @@ from torch import Tensor
 from ..adapters import core
 from ..lowerings import table as layout
 from ..slots import Slot
+from ..totals import Part
 from ..work import Selection, Work
 from . import memory
-from .backend import Kernel
-from .spec import GRAD_POSITION, KernelSpec
+from .pointer_table import PointerTable
+from .spec import GRAD_POSITION, KernelSpec, RuleKernels
 
 _address_of = Tensor.data_ptr
 
@@ -21,7 +21,7 @@ _address_of = Tensor.data_ptr
 class Bucket:
     """It remembers addresses and metadata but holds no tensor, and trusts no object's identity."""
 
-    def __init__(self, spec: KernelSpec, kernel: Kernel, slots: Sequence[Slot], work: Work) -> None:
+    def __init__(self, spec: KernelSpec, kernels: RuleKernels, slots: Sequence[Slot], work: Work) -> None:
         self._unscales, self._rows = spec.unscales, len(slots)
         self._selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
 
@@ -29,23 +29,26 @@ class Bucket:
         self._written_guard, self._grad_guard = core.metadata_guard(written), core.metadata_guard(grads)
         self._written_addresses = list(map(_address_of, written))
         self._grad_sizes = list(map(memory.range_size, grads))
-        self._numels = [slot.param.nbytes // spec.dtype.itemsize for slot in slots]
         self._groups = [slot.group for slot in slots]
 
         # New state reads the second half of the scalar rows, for this step only.
         scalar_rows = [slot.group + len(work.groups) * slot.is_new for slot in slots]
         self._has_new_state = scalar_rows != self._groups
-        self._table = array("q", [*self._numels, *scalar_rows, *[0] * self._rows, *self._written_addresses])
-        self._launch = kernel(self._table, self._numels)
+        params = [slot.param for slot in slots]
+        shapes = list(map(kernels.update.shape_of, params))
+        self._table = PointerTable(shapes, scalar_rows, 1 + len(written) // self._rows)
+        self._table.point_at(self._written_addresses, GRAD_POSITION + 1)
+        self._launch = kernels.update.bind(self._table.words, shapes)
+        self._totals = {
+            name: kernel.bind(self._table.words, list(map(kernel.shape_of, params)))
+            for name, kernel in kernels.totals.items()
+        }
 
         self._present: list[bool] | None = None  # None when every gradient is there
         self._grad_addresses: list[int] = []
         self._to_bump: list[Tensor] = []
         present = [work.grads[slot.index] is not None for slot in slots]
         self._accept(written, grads, None if all(present) else present, None)
-
-    def _set_column(self, column: int, values: Sequence[int]) -> None:
-        self._table[column * self._rows : (column + 1) * self._rows] = array("q", values)
 
     def refresh(self, work: Work, written_memory: memory.WrittenMemory) -> bool:
         """Points the table at this step's gradients. False if anything else has changed."""
@@ -78,11 +81,11 @@ class Bucket:
         if addresses != self._grad_addresses:
             if written_memory is not None and not written_memory.avoids(addresses, self._grad_sizes):
                 return False
-            self._set_column(layout.FIRST_ADDRESS + GRAD_POSITION, addresses)
+            self._table.point_at(addresses, GRAD_POSITION)
             self._grad_addresses = addresses
         if present != self._present:
-            numels = zip(self._numels, present or [True] * self._rows)
-            self._set_column(layout.NUMEL, [numel if there else layout.ABSENT for numel, there in numels])
+            numels = zip(self._table.numels, present or [True] * self._rows)
+            self._table.fill(layout.NUMEL, [numel if there else layout.ABSENT for numel, there in numels])
             self._present = present
         self._to_bump = written
         return True
@@ -93,11 +96,18 @@ class Bucket:
             memory.Span(at, at + size, 0, True) for at, size in ranges if size > 0 and at != memory.NOWHERE
         ]
 
+    def total(self, name: str, scalars: Sequence[Any]) -> Part:
+        return self._totals[name].total(scalars)
+
+    def release(self) -> None:
+        """In place of `launch`."""
+        self._to_bump = []
+
     def launch(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
         written, self._to_bump = self._to_bump, []
         if written:
             core.bump_versions(written)
             self._launch(scalars, found_inf)
         if self._has_new_state:
-            self._set_column(layout.SCALAR_ROW, self._groups)
+            self._table.fill(layout.SCALAR_ROW, self._groups)
             self._has_new_state = False

@@ -8,17 +8,19 @@ import shutil
 import subprocess
 from array import array
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..errors import KernelUnavailable
-from ..lowerings import cpp
-from ..lowerings.program import Program
-from .backend import LAUNCH_RANGES, Kernel, profiled
+from ..lowerings import cpp, cpp_layout
+from ..lowerings.stages import Schedule
+from ..lowerings.table import Shape
+from .backend import LAUNCH_RANGES, Kernel, common_manifest, profiled
 from .cache import Manifest
 
 SUFFIX = ".so"
@@ -54,8 +56,8 @@ def toolchain() -> str:
     return repr((command, [(p.st_size, p.st_mtime_ns) for p in programs], _processor()))
 
 
-def build(program: Program, artifact: Path) -> Manifest:
-    source = cpp.generate(program)
+def build(schedule: Schedule, artifact: Path) -> Manifest:
+    source = cpp.generate(schedule)
     command = [*_compiler(), *_FLAGS, *_HOST_FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", str(artifact)]
     try:
         subprocess.run(command, input=source, capture_output=True, check=True, text=True, errors="replace")
@@ -63,23 +65,50 @@ def build(program: Program, artifact: Path) -> Manifest:
         raise KernelUnavailable(f"the C++ compiler {command[0]} failed: {error.stderr[-2000:]}") from error
     except OSError as error:
         raise KernelUnavailable(f"the C++ compiler {command[0]} does not start: {error}") from error
-    return {"source": source, "hoisted": len(program.hoisted)}
+    areas = list(cpp_layout.areas_of(schedule).values())
+    return common_manifest(schedule, source) | {"areas": areas, "is_batched": cpp_layout.is_batched(schedule)}
 
 
 class _Launcher:
-    def __init__(self, function: Any, hoisted: int, table: "array[int]", numels: Sequence[int]) -> None:
-        rows = len(numels)
-        self._arrays = table, array("q", [0]) * (rows + 1), array("d", [0]) * (rows * hoisted)
+    def __init__(
+        self, function: Any, manifest: Manifest, table: "array[int]", shapes: Sequence[Shape]
+    ) -> None:
+        rows, areas = len(shapes), [cpp_layout.Area(*area) for area in manifest["areas"]]
+        shape_table, words = (
+            (table, 0)
+            if manifest["is_elementwise"]
+            else cpp_layout.shape_table(shapes, areas, manifest["is_batched"])
+        )
+        # NumPy's memory, so that no mode or default of torch's has a say in it.
+        slots, scratch = numpy.zeros((manifest["slots"], rows)), numpy.empty(words + 8)
+        starts = array("q", [0]) * (rows + 1)
+        self._memory, self._results = (
+            (table, shape_table, slots, scratch, starts),
+            slots[: manifest["results"]],
+        )
+        addresses = (
+            *(words.buffer_info()[0] for words in (table, shape_table)),
+            slots.ctypes.data,
+            (scratch.ctypes.data + 63) & -64,
+            starts.buffer_info()[0],
+        )
         # Converted once: for a small model, ctypes takes as long as the kernel.
-        addresses = (ctypes.c_void_p(words.buffer_info()[0]) for words in self._arrays)
-        self._function = partial(function, *addresses, ctypes.c_int64(rows))
+        self._function = partial(function, *map(ctypes.c_void_p, addresses), ctypes.c_int64(rows))
+
+    @cached_property
+    def results(self) -> Tensor:
+        return torch.from_numpy(self._results)
+
+    def total(self, scalars: Sequence[Any]) -> float:
+        self(scalars, None)
+        return sum(self._results[0].tolist())
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
         if found_inf is None or not found_inf:
-            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads())
+            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads(), -1)
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
     function = getattr(ctypes.CDLL(str(artifact)), cpp.ENTRY_POINT)  # CDLL releases the GIL for a call
     function.restype = None
-    return partial(_Launcher, function, manifest["hoisted"])
+    return Kernel(manifest, partial(_Launcher, function, manifest))

@@ -1,4 +1,4 @@
-"""What an optimizer carries besides its state, and how a graph finds it again."""
+"""How a graph finds its optimizer again."""
 
 from itertools import count
 from typing import Any
@@ -6,10 +6,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-
-from ..eager.engine import EagerEngine
-from ..rule import Rule
-from .engine import Engine, Options
 
 _optimizers: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 _numbers = count()
@@ -24,14 +20,13 @@ def new_handle(optimizer: object) -> Tensor:
 
 
 class Runtime:
-    def __init__(self, optimizer: object, rule: Rule, options: Options) -> None:
-        self.engine = Engine(rule, options)
-        self.eager = EagerEngine(rule)
-        self.unstarted: dict[int, Any] = {}  # see `Work.unstarted`
+    """What an optimizer carries besides its state."""
+
+    def __init__(self, optimizer: object) -> None:
         self.handle = new_handle(optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each copy of an optimizer makes its own."""
+        """Some classes save all their attributes, but each copy makes its own runtime."""
         return type(None), ()
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ..errors import KernelUnavailable
 from ..lowerings.program import LoweringError, Program
+from ..lowerings.stages import Schedule
 from . import cache, cpp_backend, triton_backend
 from .backend import COMPILE_RANGE, Backend, Kernel, profiled
 from .fingerprint import package_digest
@@ -31,7 +32,7 @@ def locate(source: Source, backend_name: str) -> tuple[Path, cache.Manifest]:
     shaped_by = package_digest(), getattr(source, "cache_key", source), backend.toolchain()
 
     def build(artifact: Path) -> cache.Manifest:
-        return profiled(COMPILE_RANGE, lambda: backend.build(source.lower(), artifact))
+        return profiled(COMPILE_RANGE, lambda: backend.build(Schedule(source.lower()), artifact))
 
     return cache.fetch(hashlib.sha256(repr(shaped_by).encode()).hexdigest()[:32] + backend.SUFFIX, build)
 

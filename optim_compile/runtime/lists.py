@@ -1,18 +1,30 @@
 """Runs a small function over lists of tensors, eagerly or as one kernel."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .engine import Options
+from ..adapters import core
+from ..lowerings.program import Input, Kind, Program
+from ..polyfills.mode import PolyfillMode
+from . import memory
+from .backend import Kernel
+from .eligibility import OVERLAP, row_obstacle
+from .engine import Fallbacks, Options
+from .fingerprint import function_digest
+from .kernels import backend_for, load_kernel
+from .pointer_table import PointerTable
 
 Columns = Sequence[Sequence[Tensor]]
+Function = Callable[..., Any]
 
 
 class Lists(Protocol):
-    def apply(self, function: Callable[..., Any], columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
+    def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
         """Calls `function(*row, *scalars)` for each row: a tensor from each column, all of one shape.
 
         The function is written like a rule. It changes tensors in place, and returns None or a tuple of
@@ -21,17 +33,111 @@ class Lists(Protocol):
         """
 
 
+def _scalars_of(row: int, scalars: Sequence[Any]) -> list[Any]:
+    return [value[row] if isinstance(value, list) else value for value in scalars]
+
+
 class EagerLists:
-    def apply(self, function: Callable[..., Any], columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
-        results = []
-        for index, row in enumerate(zip(*columns)):
-            own = (value[index] if isinstance(value, list) else value for value in scalars)
-            results.append(function(*row, *own) or ())
+    def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
+        results = [function(*row, *_scalars_of(at, scalars)) or () for at, row in enumerate(zip(*columns))]
         if not results or not results[0]:
             return torch.empty(0, len(results), dtype=torch.float64)
         return torch.stack([torch.stack(column).double() for column in zip(*results)])
 
 
-class KernelLists(EagerLists):
+class _Source(NamedTuple):
+    function: Function
+    dtypes: tuple[torch.dtype, ...]
+    scalar_count: int
+
+    @property
+    def cache_key(self) -> tuple[Any, ...]:
+        return function_digest(self.function), self.dtypes, self.scalar_count
+
+    @core.never_traced
+    def lower(self) -> Program:
+        from ..lowerings.tracing import lower_update
+
+        def update(tensors: list[Tensor]) -> list[Tensor]:
+            with PolyfillMode():
+                return [*tensors, *(self.function(*tensors) or ())]
+
+        tensors = [Input("tensor", Kind.ELEMENTS, dtype) for dtype in self.dtypes]
+        return lower_update(update, tensors + [Input("scalar", Kind.SCALAR)] * self.scalar_count)
+
+
+class _Launch:
+    def __init__(self, kernel: Kernel, columns: Columns, rows: list[int], has_own_scalars: bool) -> None:
+        self.rows, count = rows, len(columns[0])
+        self.operands = [column * count + row for column in range(len(columns)) for row in rows]
+        self.written = [column * count + row for column in kernel.manifest["stores"] for row in rows]
+        shapes = [kernel.shape_of(columns[0][row]) for row in rows]
+        self.table = PointerTable(shapes, rows if has_own_scalars else [0] * len(rows), len(columns))
+        self.launcher = kernel.bind(self.table.words, shapes)
+
+
+class _Call:
+    """The launches for one function on tensors of given metadata. It holds no tensor."""
+
+    def __init__(
+        self, function: Function, columns: Columns, scalars: Sequence[Any], chosen_backend: str | None
+    ) -> None:
+        tensors, by_kernel = list(chain(*columns)), defaultdict(list)
+        self.has_own_scalars = any(isinstance(value, list) for value in scalars)
+        self.eager: dict[int, str] = {}  # rows, each with its reason
+        for index, row in enumerate(zip(*columns, strict=True)):
+            kernel: Kernel | str | None = row_obstacle(row, chosen_backend)
+            if kernel is None:
+                source, device = _Source(function, tuple(t.dtype for t in row), len(scalars)), row[0].device
+                kernel = load_kernel(source, str(backend_for(device, chosen_backend)), device)
+            if reason := kernel if isinstance(kernel, str) else kernel.obstacle(row[0]):
+                self.eager[index] = reason
+            else:
+                by_kernel[kernel].append(index)
+        self.launches = [_Launch(k, columns, rows, self.has_own_scalars) for k, rows in by_kernel.items()]  # type: ignore[arg-type]
+        # What an eager row writes is not known, and it runs out of turn.
+        written = {index for launch in self.launches for index in launch.written}
+        placed = (
+            index for index, tensor in enumerate(tensors) if memory.has_address(tensor) and tensor.numel()
+        )
+        is_written = {index: index in written or index % len(columns[0]) in self.eager for index in placed}
+        self.overlap, self.guard = memory.OverlapCheck(tensors, is_written), core.metadata_guard(tensors)
+
+
+class KernelLists:
     def __init__(self, name: str, options: Options) -> None:
-        self._name, self._options = name, options
+        self._backend, self._fallbacks, self._name = options.backend, Fallbacks(options.strict), name
+        self._calls: dict[tuple[Any, ...], _Call] = {}
+
+    def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
+        count, tensors = len(columns[0]), list(chain(*columns))
+        if not count:
+            return EagerLists().apply(function, columns, scalars)
+        key = function, count, tensors[0].shape, tuple(isinstance(value, list) for value in scalars)
+        call = self._calls.get(key)
+        if call is None or not call.guard(*tensors):
+            call = self._calls[key] = _Call(function, columns, scalars, self._backend)
+        eager = call.eager if call.overlap.passes(tensors) else dict.fromkeys(range(count), OVERLAP)
+        for reason in eager.values():
+            self._fallbacks.report(f"{self._name}: a tensor of the step", reason)
+        if len(eager) == count:
+            return EagerLists().apply(function, columns, scalars)
+
+        parts = []
+        for row in eager:
+            one_row = [[column[row]] for column in columns]
+            parts.append(([row], EagerLists().apply(function, one_row, _scalars_of(row, scalars))))
+        if call.has_own_scalars:
+            scalars = [value for row in range(count) for value in _scalars_of(row, scalars)]
+        for launch in call.launches:
+            launch.table.point_at(map(Tensor.data_ptr, map(tensors.__getitem__, launch.operands)))
+            core.bump_versions(list(map(tensors.__getitem__, launch.written)))
+            launch.launcher(scalars, None)
+            parts.append((launch.rows, launch.launcher.results))
+        first = parts[0][1]
+        if len(parts) == 1:
+            return first.clone() if len(first) else first
+        results = first.new_empty(len(first), count)
+        for rows, part in parts if len(first) else ():
+            results[:, rows] = part.to(first.device)
+        return results

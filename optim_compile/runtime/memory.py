@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import add, le
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -99,3 +99,33 @@ class WrittenMemory:
 def range_size(tensor: Tensor) -> int:
     """The size to give `WrittenMemory.avoids`. An empty tensor may lie anywhere."""
     return byte_extent(tensor) or -_END_OF_MEMORY
+
+
+class OverlapCheck:
+    """For tensors of fixed sizes, any of which may move between calls."""
+
+    def __init__(self, inputs: Sequence[Any], is_written: dict[int, bool]) -> None:
+        self._indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
+        self._written_count = sum(is_written.values())
+        self._extents = [byte_extent(inputs[index]) for index in self._indices]
+        self._last_written: list[int] | None = None
+        self._memory: WrittenMemory | None = None
+
+    def passes(self, inputs: Sequence[Any]) -> bool:
+        starts, count = (
+            list(map(Tensor.data_ptr, map(inputs.__getitem__, self._indices))),
+            self._written_count,
+        )
+        written = starts[:count]
+        if written == self._last_written:  # as usual only the gradients have moved, which saves two sorts
+            if self._memory is None:
+                ranges = zip(written, self._extents)
+                self._memory = WrittenMemory(Span(at, at + size, 0, True) for at, size in ranges)
+            return self._memory.avoids(starts[count:], self._extents[count:])
+        ends = sorted(map(add, starts, self._extents))
+        is_apart = all(map(le, [NULL_PAGE, *ends], sorted(starts)))
+        if not is_apart and min(starts) >= NULL_PAGE:  # what is only read may overlap
+            ranges = enumerate(zip(starts, self._extents))
+            is_apart = not overlapping_owners(Span(at, at + size, 0, n < count) for n, (at, size) in ranges)
+        self._last_written, self._memory = written if is_apart else None, None
+        return is_apart

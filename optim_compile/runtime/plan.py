@@ -3,31 +3,34 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..eager.slot_updates import update_slots
-from ..rule import Rule, Variant
+from ..eager.slot_updates import total_of_slots, update_slots
+from ..rule import Variant
 from ..slots import Slot, check, commit, gather, lacks_state
+from ..totals import Part, take_totals
 from ..work import Work
 from . import memory
 from .bucket import Bucket
-from .eligibility import OVERLAP, obstacle
-from .kernels import backend_for, load_kernel
-from .spec import KernelSpec
+from .eligibility import OVERLAP, dense_part, obstacle
+from .kernels import backend_for
+from .sparse import SparseBucket
+from .spec import KernelSpec, RuleKernels, load_kernels
 
 Report = Callable[[Work, int, str], None]  # told of each parameter that runs eagerly, and why
 
 
-def scalar_rows(rule: Rule, work: Work, is_new: float) -> list[Any]:
-    """A row for each group, in the order of the kernel's scalar inputs."""
+def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
+    """A row for each group, in the order of the kernel's scalar inputs; then the same for new state."""
     rows: list[Any] = []
     scale = 1.0 if work.grad_scale is None else work.grad_scale
-    for group in work.groups:
-        rows += rule.scalars_of(group)
-        rows += is_new, scale
+    for is_new in (0.0, 1.0) if has_new_state else (0.0,):
+        for group in work.groups:
+            rows += work.rule.scalars_of(group, work.shared)
+            rows += is_new, scale
     for value in rows:
         if not isinstance(value, (float, int, Real)):
             _check_tensor_scalar(value)
@@ -45,9 +48,10 @@ def _resting_slots(work: Work, variants: list[Variant], backend: str | None) -> 
     """Parameters without a gradient this time that may have one next time, so that the plan outlasts it."""
     slots = []
     for index, group in enumerate(work.group_indices()):
-        param, state, variant = work.params[index], work.states[index], variants[group]
+        param, state = work.params[index], work.states[index]
         if work.grads[index] is not None or not param.requires_grad or torch.nn.parameter.is_lazy(param):
             continue
+        variant = variants[group].for_parameter(param)
         if lacks_state(variant, state) or id(state) in work.unstarted:
             continue
         slot = Slot(index, group, variant, param, param.detach(), state or {}, is_new=False)
@@ -66,58 +70,89 @@ def _written_spans(slot: Slot) -> list[memory.Span]:
 
 def _grad_spans(work: Work, slots: Sequence[Slot]) -> list[memory.Span]:
     unscales = work.grad_scale is not None
-    return [span for slot in slots for span in memory.spans_of([slot.grad], slot.index, unscales)]
+    return [span for slot in slots for span in memory.spans_of([dense_part(slot.grad)], slot.index, unscales)]
 
 
 class Plan:
+    """Dense gradients go in buckets that last. Other parameters are *loose*: checked anew at each step."""
+
     def __init__(self, variants: list[Variant], backend: str | None) -> None:
         self._variants, self._backend = variants, backend
+        self._kernels: dict[KernelSpec, RuleKernels | str] = {}
 
     def _spec(self, slot: Slot) -> KernelSpec:
-        param, counters = slot.param, (slot.state[key].dtype for key in slot.variant.counter_keys)
+        param, counters = slot.param, tuple(slot.state[key].dtype for key in slot.variant.counter_keys)
         backend = backend_for(param.device, self._backend)
         assert backend is not None
+        dtype = param.dtype if slot.variant.rule.can_adopt_state else param.dtype.to_real()
         return KernelSpec(
-            slot.variant, backend, param.device, param.dtype.to_real(), tuple(counters), self._unscales
+            slot.variant, backend, param.device, dtype, counters, self._unscales, slot.grad.is_sparse
         )
 
-    def first_step(self, rule: Rule, work: Work, report: Report) -> None:
-        """Checks everything, runs what needs no kernel, and only then builds tables and launches."""
+    def _placement(self, slot: Slot, found: str | None) -> KernelSpec | str:
+        """The slot's kernels, or why it runs eagerly. `found` is its obstacle."""
+        if slot.index in self._overlapping:
+            slot.doubt = slot.doubt or OVERLAP
+        if reason := slot.doubt or found:
+            return reason
+        spec = self._spec(slot)
+        if spec not in self._kernels:
+            self._kernels[spec] = load_kernels(spec)
+        kernels = self._kernels[spec]
+        return kernels if isinstance(kernels, str) else kernels.obstacle(slot.param) or spec
+
+    def first_step(self, work: Work, report: Report) -> bool:
+        """Checks everything, and only then builds tables and steps. False if the plan is not to be kept."""
         self._group_sizes, self._unscales = work.group_sizes, work.grad_scale is not None
-        scalars = scalar_rows(rule, work, 0.0) + scalar_rows(rule, work, 1.0)
+        scalar_rows(work, has_new_state=False)
         active = gather(work, self._variants)
         obstacles = {slot.index: obstacle(work, slot, self._backend) for slot in active}
         slots = sorted(active + _resting_slots(work, self._variants, self._backend), key=lambda s: s.index)
         written = [span for slot in slots for span in _written_spans(slot)]
         self._overlapping = memory.overlapping_owners(written + _grad_spans(work, active))
-
-        by_spec, eager = defaultdict(list), []
-        for slot in slots:
-            if slot.index in self._overlapping:
-                slot.doubt = slot.doubt or OVERLAP
-            reason = slot.doubt or obstacles.get(slot.index)
-            if reason is None:
-                spec = self._spec(slot)
-                if not isinstance(kernel := load_kernel(spec, spec.backend, spec.device), str):
-                    by_spec[spec, kernel].append(slot)
-                    continue
-                reason = kernel
-            if slot.index in obstacles:
+        self.placements = {slot.index: self._placement(slot, obstacles.get(slot.index)) for slot in slots}
+        for slot in active:
+            if isinstance(reason := self.placements[slot.index], str):
                 report(work, slot.index, reason)
-                eager.append(slot)
 
-        self._run_eagerly(work, eager)
-        commit(work, active)
-        for (spec, _), members in by_spec.items():
-            for slot in members:
+        starts_state, undo = any(slot.pending for slot in active), commit(work, active)
+        try:
+            loose = self._build_buckets(work, slots)
+            # A skipped step must not start any state, so only such a step waits for a flag on a device.
+            if self._run(work, loose, has_new_state=True, waits=starts_state) or not starts_state:
+                return True
+        except Exception:
+            undo()
+            raise
+        undo()
+        return False
+
+    @property
+    def specs(self) -> set[KernelSpec]:
+        return {spec for spec in self.placements.values() if isinstance(spec, KernelSpec)}
+
+    def _build_buckets(self, work: Work, slots: list[Slot]) -> list[Slot]:
+        """Returns the loose slots."""
+        by_spec, loose = defaultdict(list), []
+        for slot in slots:
+            spec = self.placements[slot.index]
+            if isinstance(spec, KernelSpec):
                 self._move_counters(slot, spec.device)
-        self.specs = [spec for spec, _ in by_spec]
-        self._buckets = [Bucket(spec, kernel, members, work) for (spec, kernel), members in by_spec.items()]
+            if isinstance(spec, KernelSpec) and not spec.is_sparse:
+                by_spec[spec].append(slot)
+            elif work.grads[slot.index] is not None:
+                loose.append(slot)
+        self._buckets = [
+            Bucket(spec, self._kernels_of(spec), members, work) for spec, members in by_spec.items()
+        ]
         self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
-        self._eager = {slot.index: self._eager_signature(work, slot, obstacles[slot.index]) for slot in eager}
-        planned = {slot.index for members in by_spec.values() for slot in members} | self._eager.keys()
+        self._loose = {slot.index: self._addresses(work, slot) for slot in loose}
+        planned = {slot.index for members in by_spec.values() for slot in members} | self._loose.keys()
         self._idle = [index for index in range(len(work.params)) if index not in planned]
-        self._launch(work, scalars)
+        return loose
+
+    def _kernels_of(self, spec: KernelSpec) -> RuleKernels:
+        return cast(RuleKernels, self._kernels[spec])
 
     @staticmethod
     def _move_counters(slot: Slot, device: torch.device) -> None:
@@ -125,22 +160,21 @@ class Plan:
             if slot.state[key].device != device:
                 slot.state[key] = slot.state[key].to(device)
 
-    def _eager_signature(self, work: Work, slot: Slot, reason: str | None) -> tuple[Any, ...]:
-        overlapping_grad = _grad_spans(work, [slot]) if slot.index in self._overlapping else None
-        return reason, _written_spans(slot), overlapping_grad
+    def _addresses(self, work: Work, slot: Slot) -> tuple[Any, ...]:
+        return _written_spans(slot), _grad_spans(work, [slot]) if slot.index in self._overlapping else None
 
-    def _still_eager(self, work: Work, slots: list[Slot]) -> bool:
-        """Whether these are still where they were, and so still apart from what the kernels touch."""
-        for slot in slots:
-            signature = self._eager_signature(work, slot, obstacle(work, slot, self._backend))
-            if slot.is_new or signature != self._eager[slot.index]:
+    def _are_as_planned(self, work: Work, loose: list[Slot]) -> bool:
+        """Whether these are still where they were, and so still apart from what the buckets touch."""
+        for slot in loose:
+            placement = self._placement(slot, obstacle(work, slot, self._backend))
+            if slot.pending or placement != self.placements[slot.index]:
                 return False
-            if slot.index in self._overlapping:
-                slot.doubt = slot.doubt or OVERLAP
-        spans = _grad_spans(work, [slot for slot in slots if slot.index not in self._overlapping])
+            if self._addresses(work, slot) != self._loose[slot.index]:
+                return False
+        spans = _grad_spans(work, [slot for slot in loose if slot.index not in self._overlapping])
         return self._written_memory.avoids([s.start for s in spans], [s.end - s.start for s in spans])
 
-    def next_step(self, rule: Rule, variants: list[Variant], work: Work) -> bool:
+    def next_step(self, variants: list[Variant], work: Work) -> bool:
         """Takes the step, or returns False with nothing written if the plan no longer fits."""
         if variants != self._variants or work.group_sizes != self._group_sizes:
             return False
@@ -150,29 +184,58 @@ class Plan:
             id(s) in work.unstarted for s, g in zip(work.states, work.grads) if g is not None
         ):
             return False
-        scalars = scalar_rows(rule, work, 0.0)
         for bucket in self._buckets:
             if not bucket.refresh(work, self._written_memory):
                 return False
-        eager = gather(work, variants, self._eager) if self._eager else []
-        if eager and not self._still_eager(work, eager):
+        loose = gather(work, variants, self._loose) if self._loose else []
+        if loose and not self._are_as_planned(work, loose):
             return False
         if self._unscales:  # gradients are written too, so they must not overlap each other
             spans = [span for bucket in self._buckets for span in bucket.grad_spans()]
-            if memory.overlapping_owners(spans + _grad_spans(work, eager)):
+            if memory.overlapping_owners(spans + _grad_spans(work, loose)):
                 return False
+        self._run(work, loose, has_new_state=False, waits=False)
+        return True
+
+    def _run(self, work: Work, loose: list[Slot], has_new_state: bool, waits: bool) -> bool:
+        """False if the step is known to be skipped. Whatever can refuse it comes before any launch."""
+        buckets: Sequence[Bucket | SparseBucket] = self._buckets
+        eager: list[Slot] = []
+        if loose:
+            sparse = defaultdict(list)
+            for slot in loose:
+                spec = self.placements[slot.index]
+                (eager if isinstance(spec, str) else sparse[spec]).append(slot)
+            buckets = [
+                *buckets,
+                *(SparseBucket(self._kernels_of(s), slots, work) for s, slots in sparse.items()),
+            ]
+        if work.rule.totals:
+            take_totals(work, lambda name: self._parts(work, name, buckets, eager, has_new_state))
+        scalars = scalar_rows(work, has_new_state)
+        if work.found_inf is not None and work.must_skip(waits or bool(eager)):
+            for bucket in self._buckets:
+                bucket.release()
+            return False
         if eager:
-            self._run_eagerly(work, eager)
-        self._launch(work, scalars)
+            with torch.no_grad():
+                update_slots(work, eager)
+        found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
+        for launched in buckets:
+            launched.launch(scalars, found_inf)
         return True
 
     @staticmethod
-    def _run_eagerly(work: Work, slots: list[Slot]) -> None:
-        if slots and (work.found_inf is None or not work.found_inf):
+    def _parts(
+        work: Work,
+        name: str,
+        buckets: Sequence[Bucket | SparseBucket],
+        eager: list[Slot],
+        has_new_state: bool,
+    ) -> list[Part]:
+        scalars = scalar_rows(work, has_new_state)
+        parts = [bucket.total(name, scalars) for bucket in buckets]
+        if eager:
             with torch.no_grad():
-                update_slots(work, slots)
-
-    def _launch(self, work: Work, scalars: list[Any]) -> None:
-        found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
-        for bucket in self._buckets:
-            bucket.launch(scalars, found_inf)
+                parts += total_of_slots(work, eager, name)
+        return parts

@@ -6,19 +6,21 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..adapters import core
 from ..errors import KernelUnavailable
-from ..lowerings import table as layout
 from ..lowerings import triton as printer
-from ..lowerings.program import Program
-from .backend import LAUNCH_RANGES, UPLOAD_RANGE, Kernel, profiled
+from ..lowerings.stages import Schedule
+from ..lowerings.table import Shape
+from ..lowerings.triton_layout import Area, Launch, areas_of, shape_table
+from .backend import LAUNCH_RANGES, UPLOAD_RANGE, Kernel, common_manifest, profiled
 from .cache import Manifest
 
 SUFFIX = ".py"
@@ -27,8 +29,16 @@ NUM_WARPS = 8
 _BUILD_OPTIONS = {"num_warps": NUM_WARPS, "enable_fp_fusion": False}
 
 _SCALAR = struct.Struct("dqq")
-_SHARED_ARGUMENTS = (torch.int64, 2, torch.float64, torch.float32)
-_EXAMPLE_ARGUMENTS = {"prepare": _SHARED_ARGUMENTS, "update": (*_SHARED_ARGUMENTS, torch.int32, torch.int64)}
+_EXAMPLE_ARGUMENTS = (
+    torch.int64,
+    2,
+    torch.float64,
+    torch.float32,
+    torch.int64,
+    torch.float64,
+    torch.int32,
+    torch.int64,
+)
 
 
 def toolchain() -> str:
@@ -38,60 +48,80 @@ def toolchain() -> str:
     return "triton"
 
 
-def build(program: Program, artifact: Path) -> Manifest:
-    source = printer.generate(program)
+def build(schedule: Schedule, artifact: Path) -> Manifest:
+    source, launches = printer.generate(schedule)
     artifact.write_text(source, encoding="utf-8")
-    return {"source": source, "hoisted": len(program.hoisted)}
+    return common_manifest(schedule, source) | {
+        "launches": launches,
+        "areas": list(areas_of(schedule).values()),
+    }
 
 
-def _define(artifact: Path, source: str, jit: Callable[..., Any]) -> dict[str, Any]:
+def _define(artifact: Path, manifest: Manifest, jit: Callable[..., Any]) -> dict[Launch, Any]:
     namespace: dict[str, Any] = {"jit": jit, "__name__": f"optim_compile_{artifact.stem}"}
-    exec(compile(source, str(artifact), "exec"), namespace)  # Triton reads the text back from the file
-    return {name: namespace[name] for name in _EXAMPLE_ARGUMENTS if name in namespace}
+    exec(compile(manifest["source"], str(artifact), "exec"), namespace)  # Triton reads the file again
+    return {launch: namespace[launch.name] for launch in starmap(Launch, manifest["launches"])}
 
 
-def compile_for_gpu(artifact: Path, source: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def compile_for_gpu(artifact: Path, manifest: Manifest) -> tuple[dict[Launch, Any], dict[str, Any]]:
     """The launchable functions, and the binaries built for the current card."""
     import triton
 
-    functions = _define(artifact, source, partial(triton.jit, do_not_specialize=["rows", "found_inf"]))
+    functions = _define(artifact, manifest, partial(triton.jit, do_not_specialize=["rows", "found_inf"]))
     binaries = {
-        name: function.warmup(*_EXAMPLE_ARGUMENTS[name], grid=(1,), **_BUILD_OPTIONS)
-        for name, function in functions.items()
+        launch.name: function.warmup(*_EXAMPLE_ARGUMENTS, grid=(1,), **_BUILD_OPTIONS)
+        for launch, function in functions.items()
     }
     return functions, binaries
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
-    # Both kernels are built now, so that a failure cannot come between the two launches of a step.
+    # Every function is built now, so that a failure cannot come between the launches of a step.
     try:
         if device.type == "cpu":
             from triton.runtime.interpreter import InterpretedFunction
 
-            functions = _define(artifact, manifest["source"], InterpretedFunction)
+            functions = _define(artifact, manifest, InterpretedFunction)
         else:
             with torch.cuda.device(device):
-                functions, _ = compile_for_gpu(artifact, manifest["source"])
+                functions, _ = compile_for_gpu(artifact, manifest)
     except Exception as error:  # Triton's errors share no base class
         raise KernelUnavailable(f"Triton failed: {error}") from error
-    return partial(_Launcher, functions, manifest["hoisted"], device)
+    return Kernel(manifest, partial(_Launcher, functions, manifest, device))
+
+
+class _Resident(NamedTuple):
+    """What stays on the device between steps."""
+
+    slots: Tensor
+    no_inf: Tensor
+    shapes: Tensor
+    scratch: Tensor
+    grids: dict[Launch, tuple[int, Tensor, Tensor]]  # its programs, each one's row, each row's first
 
 
 class _Launcher:
     def __init__(
         self,
-        functions: dict[str, Any],
-        hoisted: int,
+        functions: dict[Launch, Any],
+        manifest: Manifest,
         device: torch.device,
         table: "array[int]",
-        numels: Sequence[int],
+        shapes: Sequence[Shape],
     ) -> None:
-        self._functions, self._hoisted_count, self._device = functions, hoisted, device
-        self._table, self._rows = table, len(numels)
-        self._block_counts = [-(-numel // layout.BLOCK_ELEMENTS) for numel in numels]
+        self._functions, self._manifest, self._device = functions, manifest, device
+        self._table, self._shapes, self._rows = table, shapes, len(shapes)
         self._stream: Any = None
-        self._resident: tuple[Tensor, ...] = ()
+        self._resident: _Resident
         self._uploaded: tuple[bytes, Tensor] | None = None
+
+    @property
+    def results(self) -> Tensor:
+        return self._resident.slots[: self._manifest["results"]]
+
+    def total(self, scalars: Sequence[Any]) -> Tensor:
+        self(scalars, None)
+        return self.results.sum()
 
     def _upload(self, words: Any, dtype: torch.dtype) -> Tensor:
         """Always into fresh memory: a launch that is still queued keeps the table it was given."""
@@ -103,15 +133,29 @@ class _Launcher:
             _read_by_cuda_graphs.append(host)
         return host.to(self._device, non_blocking=True)
 
-    def _make_resident(self) -> tuple[Tensor, ...]:
+    def _block_tables(self, launch: Launch) -> tuple[int, Tensor, Tensor]:
+        counts = list(map(launch.programs, self._shapes)) if launch.block else []
         block_rows = array("i")
-        for row, count in enumerate(self._block_counts):
+        for row, count in enumerate(counts):
             block_rows += array("i", [row]) * count
-        return (
-            torch.empty(max(self._rows * self._hoisted_count, 1), dtype=torch.float64, device=self._device),
+        first_blocks = self._upload(array("q", accumulate(counts, initial=0)), torch.int64)
+        return len(block_rows), self._upload(block_rows or array("i", [0]), torch.int32), first_blocks
+
+    def _make_resident(self) -> _Resident:
+        shapes, words = shape_table(self._shapes, list(starmap(Area, self._manifest["areas"])))
+        tables, grids = {}, {}
+        for launch in self._functions:
+            if (key := (launch.domain, launch.block)) not in tables:
+                tables[key] = self._block_tables(launch)
+            programs, *blocks = tables[key]
+            grids[launch] = (programs if launch.block else -(-self._rows // launch.rows_per_program), *blocks)
+        empty = partial(torch.empty, dtype=torch.float64, device=self._device)
+        return _Resident(
+            empty(max(self._manifest["slots"], 1), self._rows),
             self._upload(array("f", [0]), torch.float32),
-            self._upload(block_rows or array("i", [0]), torch.int32),
-            self._upload(array("q", accumulate(self._block_counts, initial=0)), torch.int64),
+            self._upload(shapes, torch.int64),
+            empty(max(words, 1)),
+            grids,
         )
 
     def _pack(self, value: Any, keep: list[Tensor]) -> bytes:
@@ -134,34 +178,27 @@ class _Launcher:
         if capturing or self._stream is None or stream != self._stream:
             self._resident, self._uploaded = self._make_resident(), None
             self._stream = None if capturing else stream
-        hoisted, no_inf, block_rows, first_blocks = self._resident
+        slots, no_inf, shapes, scratch, _ = self._resident
         words = self._table.tobytes() + b"".join([self._pack(value, keep) for value in scalars])
         if self._uploaded is None or self._uploaded[0] != words:
             self._uploaded = words, self._upload(words, torch.int64)
         found_inf = no_inf if found_inf is None else found_inf.to(self._device, torch.float32)
-        return self._uploaded[1], self._rows, hoisted, found_inf, block_rows, first_blocks
-
-    def _launch(self, name: str, programs: int, arguments: Sequence[Any]) -> None:
-        if name in self._functions and programs:
-            profiled(
-                LAUNCH_RANGES["triton"],
-                partial(self._functions[name][(programs,)], **_BUILD_OPTIONS),
-                *arguments,
-            )
+        return self._uploaded[1], self._rows, slots, found_inf, shapes, scratch
 
     def _context(self) -> AbstractContextManager[Any]:
         if self._device.type != "cpu":
             return torch.cuda.device(self._device)
-        import numpy
-
         return numpy.errstate(all="ignore")  # masked lanes hold zeros, and get divided by
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
         keep: list[Tensor] = []  # converted hyperparameters, until the launches are queued
         with self._context():
             arguments = profiled(UPLOAD_RANGE, self._arguments, scalars, found_inf, keep)
-            self._launch("prepare", -(-self._rows // layout.PROLOGUE_ROWS), arguments[:4])
-            self._launch("update", sum(self._block_counts), arguments)
+            for launch, function in self._functions.items():
+                programs, *blocks = self._resident.grids[launch]
+                if programs:
+                    run = partial(function[(programs,)], **_BUILD_OPTIONS)
+                    profiled(LAUNCH_RANGES["triton"], run, *arguments, *blocks)
 
 
 # A replay copies from these again, and nothing tells us when its graph is gone.

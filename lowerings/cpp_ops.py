@@ -1,0 +1,95 @@
+"""How C++ spells each scalar op."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from . import rounding, table
+from .program import LoweringError, Program, Value
+
+TYPES = {
+    torch.bool: "bool",
+    torch.int64: "i64",
+    torch.uint32: "unsigned",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+}
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+_LIBM = (
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "floor",
+    "ceil",
+    "trunc",
+)
+_OPS = {
+    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
+    **{op: f"__builtin_{op}{{f}}({{0}})" for op in _LIBM},
+    **{op: f"__builtin_{op}{{f}}({{0}}, {{1}})" for op in ("pow", "atan2", "copysign")},
+    "fma": "{0} * {1} + {2}",
+    "neg": "-{0}",
+    "abs": "__builtin_fabs{f}({0})",
+    "square": "{0} * {0}",
+    "reciprocal": "1 / {0}",
+    "rsqrt": "1 / __builtin_sqrt{f}({0})",
+    "round": "__builtin_nearbyint{f}({0})",
+    "sigmoid": "1 / (1 + __builtin_exp{f}(-{0}))",
+    "sign": "pick({0} > 0, ({type})1, ({type})0) - pick({0} < 0, ({type})1, ({type})0)",
+    "relu": "pick({0} < 0, ({type})0, {0})",
+    "maximum": "pick(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "pick(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "where": "pick({0}, {1}, {2})",
+    "isnan": "{0} != {0}",
+    "isinf": "__builtin_isinf({0})",
+    "logical_and": "(bool){0} & (bool){1}",
+    "logical_or": "(bool){0} | (bool){1}",
+    "logical_xor": "(bool){0} ^ (bool){1}",
+    "logical_not": "!{0}",
+    "round_to_bfloat16": "rounded<bf16>({0})",
+    "round_to_float16": "(float)(_Float16){0}",
+    "noise_key": f"mixed((unsigned)(i64){{0}} + {{1}} * {rounding.STREAM_STRIDE}u)",
+    "noise": "mixed((unsigned)at + (unsigned)i + {0})",
+    "round_by_low_bits": "round_by({0}, {1} & 0xffffu)",
+    "round_by_high_bits": "round_by({0}, {1} >> 16)",
+    "to_dtype": "({type}){0}",
+}
+
+
+def _literal(number: float) -> str:
+    if math.isnan(number):
+        return '__builtin_nan("")'
+    return repr(number).replace("inf", "__builtin_inf()")
+
+
+def assignments(program: Program, values: Iterable[Value], read: Callable[[Value], str]) -> list[str]:
+    """`read` spells a load, and a reduction that has been computed."""
+    lines = []
+    for value in values:
+        ctype = TYPES[value.dtype]
+        if value.op == "load" or value.is_reduction:
+            expression = read(value)
+        elif value.op == "constant":
+            expression = _literal(value.literal)
+        elif value.op == "extent":
+            expression = " * ".join(f"row.shape({column})" for column in table.axis_columns(value.literal))
+        elif value.op in _OPS:
+            args = (program.names[arg] for arg in value.args)
+            expression = _OPS[value.op].format(*args, type=ctype, f="f" if ctype == "float" else "")
+        else:
+            raise LoweringError(f"the C++ back end has no `{value.op}`")
+        lines.append(f"const {ctype} {program.names[value]} = {expression};")
+    return lines

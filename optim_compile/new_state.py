@@ -1,0 +1,68 @@
+"""Creates a parameter's state, and brings existing state in line with a rule that has changed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .rule import Buffer, Counter, Group, Rule
+
+
+def make_counter(counter: Counter, value: float | Tensor, param: Tensor, group: Group) -> Tensor:
+    """With the dtype and device that `torch.optim` expects to find in a checkpoint."""
+    fused = group.get("fused")
+    wide = torch.get_default_dtype() == torch.float64 and not (fused and counter.key == "step")
+    device = param.device if fused or counter.on_device or group.get("capturable") else "cpu"
+    dtype = counter.dtype or (torch.float64 if wide else torch.float32)
+    return torch.full((), float(value), dtype=dtype, device=device)
+
+
+def _make_buffer(buffer: Buffer, value: float | Tensor, like: Tensor) -> Tensor:
+    number, dtype = float(value), buffer.dtype_for(like.dtype)
+    if buffer.per != "element":
+        return like.new_full(buffer.shape_for(like), number, dtype=dtype)
+    if number == 0:
+        return torch.zeros_like(like, dtype=dtype)
+    return torch.full_like(like, complex(number, number) if like.is_complex() else number, dtype=dtype)
+
+
+def initial_state(
+    rule: Rule, group: Group, defaults: Group, param: Tensor, grad: Tensor | None = None
+) -> dict[str, Any]:
+    """Without what `late_state` adds."""
+    like = grad if grad is not None and grad.is_sparse and rule.sparse == "whole" else param
+    state = {}
+    for item in rule.state:
+        if item.start is not None:
+            continue
+        value = item.initial(group, defaults) if callable(item.initial) else item.initial
+        if isinstance(item, Counter):
+            state[item.key] = make_counter(item, value, param, group)
+        elif item.when is None or rule.flag(group, item.when, param):
+            state[item.key] = _make_buffer(item, value, like)
+    return state
+
+
+def late_state(
+    rule: Rule, group: Group, param: Tensor, position: int, state: dict[str, Any]
+) -> dict[str, Any]:
+    """What is missing from `state` and can start at any step."""
+    added = {}
+    for item in rule.state:
+        if item.start is not None and state.get(item.key) is None:
+            value = item.start(param, position)
+            added[item.key] = make_counter(item, value, param, group) if isinstance(item, Counter) else value
+    return added
+
+
+def converted_state(rule: Rule, group: Group, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """What `state` holds in another form than the rule keeps it in."""
+    converted = {}
+    for item in rule.state:
+        value = state.get(item.key)
+        if isinstance(item, Counter):
+            if item.saved_as_int and isinstance(value, (int, float)):
+                converted[item.key] = make_counter(item, value, param, group)
+        elif item.dtype and isinstance(value, Tensor) and value.dtype != (dtype := item.dtype(param.dtype)):
+            converted[item.key] = value.to(dtype)
+    return converted

@@ -1,0 +1,1 @@
+"""Clipping, skipping, averaging and narrow state, for any optimizer."""

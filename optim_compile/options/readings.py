@@ -1,0 +1,50 @@
+"""What the gradient norm means for a step: `grad_norm`, whether to skip, and `skipped_steps`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Flag = Tensor | int | None
+
+
+def reading_names(optimizer: Any) -> tuple[str, ...]:
+    options = optimizer._step_options
+    return ("grad_norm",) * options.needs_norm + ("skipped_steps",) * options.skip_nonfinite
+
+
+def dtype_and_device(optimizer: Any, name: str) -> tuple[torch.dtype, torch.device]:
+    """Those of the first parameter decide, as for `clip_grad_norm_`."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            norm_dtype = torch.float64 if param.dtype in (torch.float64, torch.complex128) else torch.float32
+            return norm_dtype if name == "grad_norm" else torch.int64, param.device
+    return torch.float32 if name == "grad_norm" else torch.int64, torch.device("cpu")
+
+
+def count_of_skips(optimizer: Any, count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(count, device=dtype_and_device(optimizer, "skipped_steps")[1])
+
+
+def record_norm(optimizer: Any, norm: float | Tensor, found_inf: Flag) -> Flag:
+    """Returns whether to skip the step, as a tensor if the norm is one. `found_inf` is GradScaler's."""
+    dtype, device = dtype_and_device(optimizer, "grad_norm")
+    if isinstance(norm, Tensor):
+        optimizer.grad_norm = norm.to(device, dtype)
+    else:
+        optimizer.grad_norm = torch.tensor(norm, dtype=dtype, device=device)
+    if not optimizer._step_options.skip_nonfinite:
+        return found_inf
+    if not isinstance(norm, Tensor):
+        if skips := bool(found_inf) or not math.isfinite(norm):
+            optimizer.skipped_steps = optimizer.skipped_steps + 1
+        return int(skips)
+    flag = norm * 0  # NaN unless the norm is finite
+    if found_inf is not None:
+        flag = flag + (found_inf.reshape(()).to(flag.device) if isinstance(found_inf, Tensor) else found_inf)
+    flag = flag != 0
+    # In place, so that a replayed CUDA graph counts too.
+    optimizer.skipped_steps = optimizer.skipped_steps.to(flag.device).add_(flag)
+    return flag.float()

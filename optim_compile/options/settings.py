@@ -1,0 +1,68 @@
+"""The options that `compile` and our constructors take."""
+
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any, TypedDict
+
+import torch
+
+# Keys that the options add to each parameter's state.
+EMA = "param_ema"
+NOISE_COUNTER = "rounding_counter"
+
+
+class OptionKeywords(TypedDict, total=False):
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    ema_decay: float | None
+    state_dtype: torch.dtype | None
+    stochastic_rounding: bool
+    rounding_seed: int
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    ema_decay: float | None = None
+    state_dtype: torch.dtype | None = None
+    stochastic_rounding: bool = False
+    rounding_seed: int = 0
+
+    def __post_init__(self) -> None:
+        limit, decay = self.max_grad_norm, self.ema_decay
+        for name, is_valid, wanted in (
+            ("max_grad_norm", limit is None or (_is_number(limit) and limit > 0), "None or a number above 0"),
+            ("ema_decay", decay is None or (_is_number(decay) and 0 <= decay <= 1), "None or from 0 to 1"),
+            ("state_dtype", self.state_dtype in (None, torch.bfloat16, torch.float32), _STATE_DTYPES),
+            ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
+            ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
+            ("rounding_seed", type(self.rounding_seed) is int, "an integer"),
+        ):
+            if not is_valid:
+                raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    def changed(self, keywords: OptionKeywords) -> "StepOptions":
+        known = [field.name for field in fields(self)]
+        if unknown := keywords.keys() - known:
+            raise TypeError(
+                f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(known)}"
+            )
+        options = replace(self, **keywords)
+        return NO_OPTIONS if options == NO_OPTIONS else options
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
+    @property
+    def changes_storage(self) -> bool:
+        return self.state_dtype is not None or self.stochastic_rounding
+
+
+_STATE_DTYPES = "None, torch.bfloat16 or torch.float32"
+NO_OPTIONS = StepOptions()
