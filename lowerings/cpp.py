@@ -224,7 +224,7 @@ class _LoopPrinter:
         return lines
 
     def before_body(self) -> list[str]:
-        lines = []
+        lines: list[str] = []
         for name in (self.operands[position] for position in self.float16):
             lines += (
                 f"alignas(64) float {name}_tile[{self.tile}];",

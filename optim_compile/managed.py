@@ -50,6 +50,7 @@ class ManagedStep(Optimizer):
     # False if another `step` calls ours: torch runs the hooks around that one.
     _runs_hooks: ClassVar[bool]
     _runtime: Any
+    _opt_called: bool
     _step_options: StepOptions = NO_OPTIONS
     # Only with the options that give them.
     grad_norm: Tensor
@@ -157,8 +158,9 @@ class ManagedStep(Optimizer):
 step_outside_graph = core.never_traced(ManagedStep._step_untraced)
 
 
+@core.never_traced
 def set_options(optimizer: Optimizer, **options: Unpack[OptionKeywords]) -> None:
     """Changes the options that are named. A new `max_grad_norm` or `ema_decay` compiles nothing."""
     if not isinstance(optimizer, ManagedStep):
         raise TypeError(f"{type(optimizer).__name__} is neither compiled nor one of optim_compile's classes")
-    core.never_traced(optimizer._set_options)(optimizer._step_options.changed(options))
+    optimizer._set_options(optimizer._step_options.changed(options))

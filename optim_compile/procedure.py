@@ -61,5 +61,5 @@ class ProcedureStep(ManagedStep):
         super()._refuse(options)
         if options.needs_norm and cls.procedure.searches:
             raise ValueError(
-                f"{cls.__name__} needs every gradient whole, so it refuses `max_grad_norm` and `skip_nonfinite`"
+                f"{cls.__name__} searches along its gradients, so it can neither clip nor skip them"
             )

@@ -89,7 +89,8 @@ class Variant:
     @cached_property
     def founding_keys(self) -> tuple[str, ...]:
         """The state that a parameter's first step creates all at once."""
-        return tuple(item.key for item in (*self.counters, *self.buffers) if item.start is None)
+        late = {item.key for item in self.rule.state if item.start}
+        return tuple(key for key in self.state_keys if key not in late)
 
     @cached_property
     def _by_rank(self) -> tuple["Variant", ...]:

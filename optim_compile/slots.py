@@ -81,11 +81,11 @@ def check(work: Work, slot: Slot) -> None:
         if not isinstance(counter, Tensor) or counter.numel() != 1:
             raise _refuse_state(work, slot, key, "a tensor of one element")
     for item in slot.variant.buffers:
-        key, shape, kept_as = item.key, item.shape_for(param), item.dtype_for(dtype)
+        key, wanted, kept_as = item.key, item.shape_for(param), item.dtype_for(dtype)
         buffer = state.get(key)
-        if not isinstance(buffer, Tensor) or buffer.shape != shape:
+        if not isinstance(buffer, Tensor) or buffer.shape != wanted:
             whose = "the parameter's shape," if item.per == "element" else "shape"
-            raise _refuse_state(work, slot, key, f"a tensor of {whose} {tuple(shape)}")
+            raise _refuse_state(work, slot, key, f"a tensor of {whose} {tuple(wanted)}")
         if buffer.dtype is not kept_as or buffer.device != device:
             slot.doubt = f"its state {key!r} is {buffer.dtype} on {buffer.device}, not {kept_as} on {device}"
         elif buffer.is_sparse:
@@ -129,7 +129,8 @@ def _slot(work: Work, index: int, group_index: int, variant: Variant) -> Slot:
 def gather(work: Work, variants: list[Variant], indices: Iterable[int] | None = None) -> list[Slot]:
     """A checked slot for each parameter with a gradient. New state waits for `commit`."""
     slots: list[Slot] = []
-    groups, started = work.group_indices(), {}
+    started: dict[int, dict[str, Any]] = {}
+    groups = work.group_indices()
     for index in range(len(work.params)) if indices is None else indices:
         param, grad, group = work.params[index], work.grads[index], groups[index]
         if grad is None:
@@ -146,7 +147,7 @@ def gather(work: Work, variants: list[Variant], indices: Iterable[int] | None = 
 
 def commit(work: Work, slots: Iterable[Slot]) -> Callable[[], None]:
     """Hands new state to the optimizer, and returns the way to take it back."""
-    journal, homes = [], {}
+    journal, homes = [], dict[int, Any]()
     for slot in slots:
         if slot.pending is None:
             slot.state = homes.get(id(slot.param), slot.state)

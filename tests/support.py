@@ -70,6 +70,19 @@ def build(name, path, params, **options):
     )
 
 
+def with_options(name, path, params, arguments, **options):
+    """As `build`, for any of our classes. `options` go to `compile`, or else to the constructor."""
+    if path in ("compiled", "triton", "gpu"):
+        optimizer = getattr(torch.optim, name, None) or getattr(oc, name)
+        return oc.compile(
+            optimizer(params, **arguments), backend="triton" if path == "triton" else None, **options
+        )
+    optimizer = getattr(oc, name)(params, **arguments, **options, fused=path == "fused")
+    for group in optimizer.param_groups:
+        group["foreach"] = path == "foreach"
+    return optimizer
+
+
 def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(1)
     return [Parameter(torch.randn(shape, generator=generator, dtype=dtype).to(device)) for shape in shapes]

@@ -53,7 +53,7 @@ class TensorList:
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
         foreach = _foreach_op(name) if self.uses_foreach else None
         if name == "norm" and self.uses_foreach and not args and kwargs.keys() <= {"dtype"}:
-            return type(self)(torch._foreach_norm(self.tensors, **kwargs))
+            return type(self)(torch._foreach_norm(list(self.tensors), **kwargs))
         for key, value in kwargs.items():
             if key not in tensor_ops.SCALAR_KEYWORDS:
                 foreach = None

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..adapters import core
 from ..new_state import initial_state, late_state
-from ..options.readings import reading_names
 from ..runtime.handle import optimizer_of
 from ..runtime.memory import has_address
 from ..slots import lacks_state
@@ -104,7 +103,7 @@ def is_whole_function() -> bool:
 def needs_arguments(handle: Tensor) -> bool:
     """False if the step is all that the graph does, and no held-back write concerns it."""
     trace, work, needs = _begin(handle)
-    own_ops = 1 + len(reading_names(work.optimizer))
+    own_ops = 1 + len(optimizer_of(handle)._runtime.readings)
     if (
         needs.arguments
         or trace.count_ops()

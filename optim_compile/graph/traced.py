@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..adapters import core
 from ..new_state import initial_state, late_state
-from ..options.readings import dtype_and_device, reading_names
+from ..options.readings import dtype_and_device
 from ..rule import nan_for_none
 from . import ops  # noqa: F401  (registers the ops)
 from .declarations import declarations, needs_arguments
@@ -39,7 +39,7 @@ def update_in_graph(optimizer: Any) -> None:
 
 def _read_outcome(optimizer: Any) -> None:
     """The op sets these attributes behind Dynamo's back, so code after it gets them from the graph."""
-    for name in reading_names(optimizer):
+    for name in optimizer._runtime.readings:
         dtype, device = dtype_and_device(optimizer, name)
         setattr(
             optimizer, name, torch.ops.optim_compile.reading(optimizer._runtime.handle, name, dtype, device)

@@ -1,5 +1,6 @@
 """The base class of our optimizers: checks arguments and loads checkpoints."""
 
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..new_state import make_counter
+from ..options.settings import OptionKeywords
 from ..rule import Counter
 from ..stepping import RuleStep
 
@@ -55,6 +57,11 @@ class RuleOptimizer(RuleStep):
         super().__init__(params, defaults, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name in OptionKeywords.__annotations__.keys() - self.defaults.keys() - set(self.rule.group_keys):
+            if isinstance(param_group, dict) and name in param_group:
+                warnings.warn(
+                    f"`{name}` applies to the whole optimizer; in a group it does nothing", stacklevel=2
+                )
         super().add_param_group(param_group)
         self._set_clock(self.param_groups[-1])
 

@@ -15,7 +15,7 @@ from .settings import EMA, NO_OPTIONS
 def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
     """A parameter that has never been updated has none, and stands for itself."""
     owned = {param for group in optimizer.param_groups for param in group["params"]}
-    params = [param for param in model.parameters() if param in owned]
+    params: list[Tensor] = [param for param in model.parameters() if param in owned]
     if not params:
         raise ValueError("none of the model's parameters belongs to this optimizer")
     averages = {

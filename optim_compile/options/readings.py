@@ -9,11 +9,6 @@ from torch import Tensor
 Flag = Tensor | int | None
 
 
-def reading_names(optimizer: Any) -> tuple[str, ...]:
-    options = optimizer._step_options
-    return ("grad_norm",) * options.needs_norm + ("skipped_steps",) * options.skip_nonfinite
-
-
 def dtype_and_device(optimizer: Any, name: str) -> tuple[torch.dtype, torch.device]:
     """Those of the first parameter decide, as for `clip_grad_norm_`."""
     for group in optimizer.param_groups:

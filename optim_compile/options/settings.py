@@ -60,6 +60,11 @@ class StepOptions:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
     @property
+    def readings(self) -> tuple[str, ...]:
+        """The attributes that a step sets on its optimizer."""
+        return ("grad_norm",) * self.needs_norm + ("skipped_steps",) * self.skip_nonfinite
+
+    @property
     def changes_storage(self) -> bool:
         return self.state_dtype is not None or self.stochastic_rounding
 

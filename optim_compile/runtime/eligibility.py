@@ -65,7 +65,7 @@ def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
     """None if nothing is in the way. Overlap takes all slots to judge, so it is not looked for here."""
     param, state, variant = slot.param, slot.state, slot.variant
     grad = dense_part(slot.grad)
-    elements, vectors = [param] if slot.grad.is_sparse else [param, grad], []
+    elements, vectors = [param] if slot.grad.is_sparse else [param, grad], list[Tensor]()
     for item in variant.buffers:
         (elements if item.per == "element" else vectors).append(state[item.key])
     counters = [state[key] for key in variant.counter_keys]

@@ -125,7 +125,7 @@ class OverlapCheck:
         ends = sorted(map(add, starts, self._extents))
         is_apart = all(map(le, [NULL_PAGE, *ends], sorted(starts)))
         if not is_apart and min(starts) >= NULL_PAGE:  # what is only read may overlap
-            ranges = enumerate(zip(starts, self._extents))
-            is_apart = not overlapping_owners(Span(at, at + size, 0, n < count) for n, (at, size) in ranges)
+            numbered = enumerate(zip(starts, self._extents))
+            is_apart = not overlapping_owners(Span(at, at + size, 0, n < count) for n, (at, size) in numbered)
         self._last_written, self._memory = written if is_apart else None, None
         return is_apart

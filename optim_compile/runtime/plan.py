@@ -202,7 +202,7 @@ class Plan:
         buckets: Sequence[Bucket | SparseBucket] = self._buckets
         eager: list[Slot] = []
         if loose:
-            sparse = defaultdict(list)
+            sparse: dict[KernelSpec, list[Slot]] = defaultdict(list)
             for slot in loose:
                 spec = self.placements[slot.index]
                 (eager if isinstance(spec, str) else sparse[spec]).append(slot)

@@ -23,6 +23,7 @@ class RuleRuntime(Runtime):
 
     def configure(self, options: StepOptions) -> None:
         self.rule = composed(self._plain_rule, options)
+        self.readings = options.readings  # here, so that Dynamo guards none of the numbers
         self._shared = dict.fromkeys(self.rule.totals, 0.0) | shared_scalars(options)
 
     def work(self, optimizer: Any) -> Work:

@@ -147,8 +147,8 @@ class _Launcher:
         for launch in self._functions:
             if (key := (launch.domain, launch.block)) not in tables:
                 tables[key] = self._block_tables(launch)
-            programs, *blocks = tables[key]
-            grids[launch] = (programs if launch.block else -(-self._rows // launch.rows_per_program), *blocks)
+            programs = tables[key][0] if launch.block else -(-self._rows // launch.rows_per_program)
+            grids[launch] = programs, *tables[key][1:]
         empty = partial(torch.empty, dtype=torch.float64, device=self._device)
         return _Resident(
             empty(max(self._manifest["slots"], 1), self._rows),
