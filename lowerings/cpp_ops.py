@@ -86,6 +86,8 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
             expression = _literal(value.literal)
         elif value.op == "extent":
             expression = " * ".join(f"row.shape({column})" for column in table.axis_columns(value.literal))
+        elif value.op == "to_dtype" and value.args[0].dtype == torch.bool:  # a cast would not vectorise
+            expression = f"pick({program.names[value.args[0]]}, ({ctype})1, ({ctype})0)"
         elif value.op in _OPS:
             args = (program.names[arg] for arg in value.args)
             expression = _OPS[value.op].format(*args, type=ctype, f="f" if ctype == "float" else "")

@@ -26,6 +26,12 @@ class Domain(IntEnum):
     COLUMN = STACK | ACROSS
     ELEMENT = STACK | DOWN | ACROSS
 
+    @property
+    def traced_shape(self) -> tuple[int, ...]:
+        """A scalar has no dimension, so torch's own promotion rule keeps its maths in float64, and rounds
+        it only where it meets an element."""
+        return (2, 3 if self & DOWN else 1, 5 if self & ACROSS else 1) if self else ()
+
 
 class Kind(Enum):
     ELEMENTS = "elements"  # as many values as the parameter has

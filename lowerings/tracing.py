@@ -7,16 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import inductor_adapter, reductions
-from .program import ACROSS, DOWN, Domain, Input, Kind, LoweringError, Program
+from .program import Input, Kind, LoweringError, Program
 from .recorder import Recorder
 
 _SHAPE_QUERIES = {"shape", "ndim", "size", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
-
-
-def _traced_shape(domain: Domain) -> tuple[int, ...]:
-    """Scalars have no dimension, so torch's own promotion rule makes their maths float64, and rounds one
-    only where it meets an element."""
-    return (2, 3 if domain & DOWN else 1, 5 if domain & ACROSS else 1) if domain else ()
 
 
 class _AnyShape(TorchFunctionMode):
@@ -41,7 +35,7 @@ Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
     """`update` takes a tensor for each input. It returns what each holds afterwards, then any results."""
     examples = [
-        torch.ones(_traced_shape(item.domain), dtype=item.compute_dtype, device="cpu") for item in inputs
+        torch.ones(item.domain.traced_shape, dtype=item.compute_dtype, device="cpu") for item in inputs
     ]
 
     def on_copies(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -65,7 +59,9 @@ def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
 def _check(program: Program) -> None:
     if program.stores.keys() & program.positions(Kind.SCALAR):
         raise LoweringError("it writes to a hyperparameter")
-    if any(value.domain for value in (*program.stores_in(Domain.TENSOR).values(), *program.results)):
-        raise LoweringError("a counter or a total has more than one element")
+    if any(value.domain & ~program.inputs[position].domain for position, value in program.stores.items()):
+        raise LoweringError("a counter, or the state of a row or a column, depends on single elements")
+    if any(value.domain for value in program.results):
+        raise LoweringError("a total has more than one element")
     if program.is_sparse and (program.uses_axes or any(value.op == "extent" for value in program.live)):
         raise LoweringError("it takes a mean, or reduces along a dimension, and its gradient is sparse")

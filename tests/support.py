@@ -27,7 +27,7 @@ NAMES = [
     "Adadelta",
     "ASGD",
 ]
-RULE_CONFIGS = [config for config in CONFIGS if config.cls.__name__ in NAMES]
+RULE_CONFIGS = [config for config in CONFIGS if config.cls.__name__ in NAMES and config.stock]
 SHAPES = [(5, 3), (7,), (2, 3, 4)]
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)

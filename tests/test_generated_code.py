@@ -12,6 +12,7 @@ from triton.runtime import driver
 
 import optim_compile as oc
 from optim_compile.lowerings.stages import Schedule
+from optim_compile.options.pieces import GRAD_SQUARE
 from optim_compile.runtime import cpp_backend, triton_backend
 from optim_compile.runtime.kernels import locate
 from optim_compile.runtime.spec import KernelSpec
@@ -20,7 +21,7 @@ DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
 def spec_of(optimizer, backend, dtype=torch.float32, unscales=False):
-    variant = optimizer.rule.variant_of(optimizer.param_groups[0])
+    variant = optimizer._runtime.rule.variant_of(optimizer.param_groups[0]).for_parameter(torch.ones(2, 2))
     counters = (torch.float32,) * len(variant.counter_keys)
     return KernelSpec(variant, backend, torch.device("cpu"), dtype, counters, unscales)
 
@@ -31,24 +32,43 @@ def fullest(name):
     return config.cls(make_params(), **stateful(name) | config.arguments())
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@every_optimizer
-def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
+def assert_vectorised(spec, monkeypatch, tmp_path):
     if "Free Software Foundation" not in subprocess.check_output(
         [*cpp_backend._compiler(), "--version"], text=True
     ):
         pytest.skip("reads GCC's report")
-    report = tmp_path / "report"
+    report, schedule = tmp_path / "report", Schedule(spec.lower())
     monkeypatch.setenv("CXX", shlex.join([*cpp_backend._compiler(), f"-fopt-info-vec-optimized={report}"]))
-    source = cpp_backend.build(
-        Schedule(spec_of(fullest(name), "cpp", dtype).lower()), tmp_path / "kernel.so"
-    )["source"]
+    source = cpp_backend.build(schedule, tmp_path / "kernel.so")["source"]
     assert "#include" not in source
-    lines = source.splitlines()
-    start = next(number for number, line in enumerate(lines, 1) if "omp simd" in line)
-    end = next(number for number, line in enumerate(lines, 1) if number > start and line.strip() == "}")
-    vectorised = map(int, re.findall(r":(\d+):\d+: optimized: loop vectorized", report.read_text()))
-    assert any(start <= line <= end for line in vectorised)
+    lines = [line.strip() for line in source.splitlines()]
+    starts = [at for at, line in enumerate(lines) if line == "for (i64 i = 0; i < n; ++i) {"]
+    vectorised = list(map(int, re.findall(r":(\d+):\d+: optimized: loop vectorized", report.read_text())))
+    assert len(starts) == len(schedule.loops)
+    for start in starts:
+        assert any(start <= line <= lines.index("}", start) + 1 for line in vectorised)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@every_optimizer
+def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
+    assert_vectorised(spec_of(fullest(name), "cpp", dtype), monkeypatch, tmp_path)
+
+
+OPTIONS = {"max_grad_norm": 1.0, "ema_decay": 0.9, "state_dtype": torch.bfloat16, "stochastic_rounding": True}
+STAGED = {
+    "options": lambda *form: spec_of(oc.AdamW(make_params(), **OPTIONS), *form),
+    "norm": lambda *form: STAGED["options"](*form)._replace(total=GRAD_SQUARE),
+    "adafactor": lambda *form: spec_of(oc.Adafactor(make_params()), *form),
+    "lamb": lambda *form: spec_of(oc.Lamb(make_params(), caution=True), *form),
+    "sparse": lambda *form: spec_of(oc.SparseAdam(make_params()), *form)._replace(is_sparse=True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", STAGED)
+def test_every_loop_of_a_staged_kernel_is_vectorised(name, dtype, monkeypatch, tmp_path):
+    assert_vectorised(STAGED[name]("cpp", dtype), monkeypatch, tmp_path)
 
 
 class HopperWithoutACard:
@@ -88,6 +108,17 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
     loads, stores = (len(re.findall(rf"{op}\.global\S*\.(v4\.b32|v2\.b64)", ptx)) for op in ("ld", "st"))
     assert (loads, stores) == ((written + 1) * per_thread, (written + spec.unscales) * per_thread)
     assert not re.search(r"(div|sqrt)\.(full|approx)\S*f32", ptx)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", STAGED)
+def test_staged_triton_builds_without_atomics(name, dtype, sm_90):
+    _, binaries = triton_backend.compile_for_gpu(*locate(STAGED[name]("triton", dtype), "triton"))
+    assert all(binary.asm["cubin"] for binary in binaries.values())
+    for label, binary in binaries.items():
+        assert not re.search(r"\b(atom|red)\.", binary.asm["ptx"])  # their order would change the bits
+        if label.startswith("element_loop") and name != "sparse":
+            assert re.search(r"ld\.global\S*\.v4\.b32", binary.asm["ptx"])
 
 
 def test_bias_corrections_are_hoisted_and_in_float64():

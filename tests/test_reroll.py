@@ -132,6 +132,32 @@ def divides_by_zero_once(p, state, group, position):
     p.sub_(p.grad, alpha=scale)
 
 
+def trust_ratio(p, state, group, position):
+    update = state.setdefault("m", torch.zeros_like(p)).lerp_(p.grad, 0.5) / p.grad.abs().max()
+    state["ratio"] = torch.where(p.norm() > 0, torch.linalg.vector_norm(p, 1) / update.norm(p=2), 1.0)
+    p.sub_(update * state["ratio"] * (update.std(False) + update.sum() / 100), alpha=group["lr"])
+
+
+def factored(p, state, group, position):
+    if p.dim() > 1:
+        if not state:
+            state.update(
+                rows=p.new_zeros(*p.shape[:-1], 1), columns=p.new_ones(*p.shape[:-2], 1, p.shape[-1])
+            )
+        state["rows"].lerp_(p.grad.square().mean(p.dim() - 1, keepdim=True), 0.5)
+        state["columns"].lerp_(p.grad.abs().amax(-2, keepdim=True), 0.5)
+        spread = torch.empty_like(p).copy_(state["rows"] / state["rows"].mean(-2, keepdim=True))
+        p.sub_(p.grad * (spread * state["columns"] + 1).rsqrt() / spread.sum(), alpha=group["lr"])
+
+
+def clips_globally(p, state, group, position):
+    if position == 0:
+        grads = [param.grad for param in group["params"]]
+        norms = [*torch._foreach_norm(grads), *((grad * 2).abs().mean() for grad in grads)]
+        group["norm"] = torch.stack(norms).norm()
+    p.sub_(p.grad / group["norm"], alpha=group["lr"])
+
+
 def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **tolerances):
     """Returns the compiled optimizer, the launches of its last step, and its fallback warnings."""
     eager, ours = (make(params(device=device_of(path))) for _ in range(2))
@@ -184,7 +210,7 @@ def test_an_elementwise_loop_becomes_one_kernel(update, path):
         (numpy_random, "Dynamo cannot trace it"),
         (replaces_data, "runs eagerly"),
         (writes_through_a_view, "`view` is not elementwise"),
-        (reads_its_neighbour, "`mean` is not elementwise"),
+        (reads_its_neighbour, "its result serves other tensors"),
         (bakes_in_the_step, "runs eagerly"),
         (divides_by_zero_once, "runs eagerly"),
     ],
@@ -195,8 +221,24 @@ def test_anything_else_is_eager_with_one_warning(update, reason):
     assert len(caught) == 1 and reason in caught[0]
 
 
+@every_backend
+@pytest.mark.parametrize("update", [trust_ratio, factored, clips_globally])
+def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
+    counts = []
+    for repeats in (1, 2):
+        shapes = [(5, 3), (2, 4, 1), (1, 6), (3, 1, 1), (2, 3, 300), (7,)] * repeats
+
+        def params(device, shapes=shapes):
+            return make_params(shapes, device=device)
+
+        _, launches, caught = train_both(lambda params: Loop(params, update), path, 5, params)
+        assert caught == [] and len(launches.aten) == 2 * (update is clips_globally)
+        counts.append(launches.kernels)
+    assert counts[0] == counts[1] > 0
+
+
 def test_a_number_read_from_a_tensor_reaches_the_kernel():
-    assert train_both(lambda params: Loop(params, reads_a_norm))[1].kernels == 1
+    assert train_both(lambda params: Loop(params, reads_a_norm))[1].kernels == 2
 
 
 def test_pythons_random_numbers_are_drawn_as_in_eager():
@@ -234,7 +276,8 @@ class Clipped(torch.optim.Optimizer):
 
 @every_backend
 def test_foreach_ops_after_a_sum_over_all_parameters(path):
-    assert train_both(Clipped, path)[1].kernels == 1
+    _, launches, caught = train_both(Clipped, path)
+    assert launches.kernels == (2 if path == "compiled" else 4) and caught == []
 
 
 def test_a_scalar_tensor_that_changes_after_its_use():
@@ -404,4 +447,4 @@ def test_under_torch_compile():
 @pytest.mark.parametrize("make", [Loop, Clipped])
 def test_with_the_polyfills_installed(make):
     with oc.install():
-        assert train_both(make)[1].kernels == 1
+        assert train_both(make)[1].kernels == 1 + (make is Clipped)

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import optimizers
+from ..options.settings import OptionKeywords
 from ..stepping import RuleStep
 from .trial import Problem
 
@@ -59,7 +60,8 @@ class Config:
     def stock(self) -> type[Optimizer] | None:
         """The `torch.optim` class that must give the same results."""
         is_known = self.cls.__module__.partition(".")[0] in ("optim_compile", "torch")
-        return getattr(torch.optim, self.cls.__name__, None) if is_known else None
+        has_options = self.options.keys() & OptionKeywords.__annotations__.keys()
+        return getattr(torch.optim, self.cls.__name__, None) if is_known and not has_options else None
 
     @property
     def problem(self) -> Problem:
@@ -97,6 +99,7 @@ _MOMENTUM: dict[str, Any] = {"momentum": 0.9}
 _MOMENTUM_DECAY: dict[str, Any] = {"momentum_decay": 6e-3}
 _BETAS: dict[str, Any] = {"betas": (0.8, 0.9)}
 _EPS: dict[str, Any] = {"eps": 1e-3}
+_CLIP: dict[str, Any] = {"max_grad_norm": 1.0}
 _TENSOR_LR: dict[str, Any] = {"lr": AsTensor(1e-3)}
 _TENSOR_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9), AsTensor(0.99))}
 _SHAPED_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9, (1, 1, 1)), AsTensor(0.99, (1, 1)))}
@@ -130,7 +133,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         {"lr": 0.1, "lr_decay": 0.5} | _DECAY,
     ],
     "Adam": [*_ADAM, _DECAY | _DECOUPLED],
-    "AdamW": _ADAM,
+    "AdamW": [*_ADAM, _CLIP, {"ema_decay": 0.9}, _CLIP | {"skip_nonfinite": True, "ema_decay": 0.9}],
     "Adamax": [
         {"lr": 0.1},
         _BETAS,

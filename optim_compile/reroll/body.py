@@ -7,11 +7,19 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..adapters import core
-from ..lowerings.program import Input, Kind, LoweringError, Program
+from ..lowerings.program import Domain, Input, Kind, LoweringError, Program
 from ..polyfills.mode import PolyfillMode
+from . import elementwise, reducing
 from .dataflow import Cell
-from .elementwise import FUNCTIONS
 from .strands import Strand
+
+_FUNCTIONS = elementwise.FUNCTIONS | reducing.FUNCTIONS
+_KINDS: dict[Domain | None, Kind] = {
+    Domain.TENSOR: Kind.COUNTER,
+    Domain.ROW: Kind.ROWS,
+    Domain.COLUMN: Kind.COLUMNS,
+    Domain.ELEMENT: Kind.ELEMENTS,
+}
 
 
 class Register(NamedTuple):
@@ -24,7 +32,7 @@ class Instruction(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...]
     result: Register
     dtype: torch.dtype
-    fills: bool  # it spreads a scalar over the elements
+    fills: Domain | None  # which it spreads its value over, if its arguments do not span that
 
 
 class Body(NamedTuple):
@@ -40,16 +48,14 @@ class Body(NamedTuple):
             for number, (tensor, item) in enumerate(zip(tensors, self.inputs))
         }
 
-        any_elements = next(t for t, item in zip(tensors, self.inputs) if item.kind is Kind.ELEMENTS)
-
         def read(value: Any) -> Any:
             return registers[value.number] if isinstance(value, Register) else value
 
         for name, args, kwargs, result, dtype, fills in self.instructions:
             with PolyfillMode():
-                value = FUNCTIONS[name](*map(read, args), **{key: read(item) for key, item in kwargs})
+                value = _FUNCTIONS[name](*map(read, args), **{key: read(item) for key, item in kwargs})
             if fills:
-                value = torch.zeros_like(any_elements, dtype=value.dtype).copy_(value)
+                value = torch.zeros(fills.traced_shape, dtype=value.dtype, device="cpu").copy_(value)
             registers[result.number] = _rounded(value, dtype)
         return [registers[number] for number in range(len(tensors))]
 
@@ -89,15 +95,12 @@ def body_of(strand: Strand) -> tuple[Body, list[Any]]:
         assert op.call is not None
         name, args, kwargs = op.call
         # A known exponent lets x ** 2 become a product.
-        literals = name in ("pow", "nan_to_num")
+        literals = op.reduces or name in ("pow", "nan_to_num")
         encoded = tuple(encode(arg, literals and index > 0) for index, arg in enumerate(args))
         keywords = tuple((key, encode(value, literals)) for key, value in kwargs.items())
         result = op.writes[0]
-        has_elements = any(not strand.is_counter(cell) for cell in op.reads)
-        fills = not has_elements and not strand.is_counter(result)
+        domain = strand.domain_of(result)
+        fills = domain if op.reduces or domain not in map(strand.domain_of, op.reads) else None
         instructions.append(Instruction(name, encoded, keywords, encode(result), result.example.dtype, fills))
-    inputs = [
-        Input("tensor", Kind.COUNTER if strand.is_counter(cell) else Kind.ELEMENTS, cell.example.dtype)
-        for cell in strand.operands
-    ]
+    inputs = [Input("tensor", _KINDS[strand.domain_of(cell)], cell.example.dtype) for cell in strand.operands]
     return Body((*inputs, *[Input("scalar", Kind.SCALAR)] * len(scalars)), tuple(instructions)), scalars

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from . import reducing
 from .elementwise import Call, canonical, name_of
 
 # FX types it for nodes and literals only; here the leaves may be cells.
@@ -32,12 +33,16 @@ class Cell:
 
 @dataclass(eq=False)
 class Op:
-    """`call` is None unless the op is elementwise. Its arguments are cells, scalar nodes and literals."""
+    """`call` is None unless the op is elementwise or a reduction. Its arguments are cells, scalar nodes and literals."""
 
     node: Node
     call: Call | None
     reads: list[Cell]
     writes: list[Cell]
+
+    @property
+    def reduces(self) -> bool:
+        return self.call is not None and self.call.name in reducing.FUNCTIONS
 
 
 def _instances(tree: Any, kind: type) -> list[Any]:
@@ -127,7 +132,7 @@ class Dataflow:
             args, kwargs = args[:3], kwargs | dict(zip(["value"], scale))
             if any(isinstance(value, Cell) for value in scale):
                 name = f"{name} (with a tensor of scales)_"
-        elif name in ("max", "mm"):
+        elif name == "mm":
             name = f"{name} (of each)"
         count = max(len(value) for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple)))
 
@@ -150,7 +155,9 @@ class Dataflow:
         self, node: Node, name: str, example: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
     ) -> Any:
         given = _instances((args, kwargs), Cell)
-        call = canonical(name, args, kwargs, node.op == "call_method")
+        call = canonical(name, args, kwargs, node.op == "call_method") or reducing.canonical(
+            name, args, kwargs, example
+        )
         destination = kwargs.get("out", args[0] if name.endswith("_") and args else None)
         if call is not None and (isinstance(destination, Cell) or isinstance(example, Tensor)):
             result = destination or Cell(example)

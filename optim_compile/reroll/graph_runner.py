@@ -1,4 +1,4 @@
-"""Runs one Dynamo graph: what is left over as eager calls, and then a launch for each body."""
+"""Runs one Dynamo graph: its surveys, what is left over as eager calls, and then a launch for each body."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from .body import Body, body_of
 from .dataflow import Dataflow
 from .remainder import Group, Remainder
 from .strands import Strand, find_strands, spread_obstacles
+from .surveys import find_surveys, take_out
 
 
 def _is_addressable(tensor: Tensor) -> bool:
@@ -49,8 +50,7 @@ def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
 
 class _Launch:
     def __init__(self, group: Group, scalar_rows: list[int]) -> None:
-        elements = ((cell for cell in s.operands if not s.is_counter(cell)) for s in group.strands)
-        shapes = [group.kernel.shape_of(next(cells).example) for cells in elements]
+        shapes = [group.kernel.shape_of(strand.largest) for strand in group.strands]
         self._table = PointerTable(shapes, scalar_rows, len(group.strands[0].operands))
         self._launch = group.kernel.bind(self._table.words, shapes)
 
@@ -74,14 +74,20 @@ class GraphRunner:
             if node in self._flow.values
         }
         self._groups: list[Group] = []
+        self._surveys: list[Group] = []
         self._fused: list[Strand] = []
         self.obstacle: str | None = "a tensor changes shape"  # why some parameter's ops run eagerly
         if all(type(n) is int for cell in cells.values() for n in cell.example.shape):
             unaddressable = {cell for index, cell in cells.items() if not _is_addressable(inputs[index])}
+            survey_groups = _fusable_groups(find_surveys(self._flow, unaddressable), backend)
+            surveys = [strand for group in survey_groups for strand in group.strands]
+            take_out(self._flow, surveys)
             strands = find_strands(self._flow, unaddressable)
             self._groups = _fusable_groups(strands, backend)
+            if self._groups:  # alone they would not make up for the cost of a graph
+                self._surveys, strands = survey_groups, surveys + strands
             self._fused = [strand for strand in strands if not strand.obstacle]
-            self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.has_elements), None)
+            self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.touches_memory), None)
         placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]
         self._overlap = memory.OverlapCheck(inputs, {i: cells[i].is_written for i in placed if self._groups})
         self._integers = {
@@ -103,16 +109,18 @@ class GraphRunner:
         # Every parameter has its own step count, but they mostly agree; then the maths is done once.
         agree = len(set(map(inputs.__getitem__, self._integers))) == 1
         if (agree, launches_kernels) not in self._forms:
-            fused, groups = (self._fused, self._groups) if launches_kernels else ([], [])
+            fused, surveys, groups = (
+                (self._fused, self._surveys, self._groups) if launches_kernels else ([], [], [])
+            )
             equal = list(self._integers.values()) if agree else []
-            remainder = Remainder(self._module, self._flow, fused, groups, equal)
+            remainder = Remainder(self._module, self._flow, fused, surveys, groups, equal)
             self._forms[agree, launches_kernels] = (
                 remainder,
-                list(map(_Launch, groups, remainder.scalar_rows)),
+                list(map(_Launch, surveys + groups, remainder.scalar_rows)),
             )
         remainder, launches = self._forms[agree, launches_kernels]
-        outputs, arguments, bumped = remainder.run(on_start, *inputs)
+        outputs, arguments, bumped = remainder.run(on_start, launches, *inputs)
         core.bump_versions(bumped)
-        for launch, (operands, scalars) in zip(launches, arguments):
+        for launch, (operands, scalars) in zip(launches[len(launches) - len(arguments) :], arguments):
             launch(operands, scalars)
         return outputs

@@ -40,14 +40,22 @@ def _is_number(node: Node) -> bool:
 
 
 class Remainder:
-    """`run(on_start, *inputs)` returns (outputs, each launch's operands and scalars, tensors to bump).
+    """`run(on_start, launches, *inputs)` makes the surveys' launches, which come first in that list.
+
+    It returns (outputs, each later launch's operands and scalars, tensors to bump).
 
     Maths on numbers alone comes first, then `on_start()`, then whatever touches a tensor. So if that
     maths raises, which the step may be ready to catch, nothing has been written.
     """
 
     def __init__(
-        self, module: GraphModule, flow: Dataflow, fused: list[Strand], groups: list[Group], equal: list[Node]
+        self,
+        module: GraphModule,
+        flow: Dataflow,
+        fused: list[Strand],
+        surveys: list[Group],
+        groups: list[Group],
+        equal: list[Node],
     ) -> None:
         """A fused strand in no group has no effect. The placeholders in `equal` hold one number."""
         self._flow, self._graph = flow, torch.fx.Graph()
@@ -57,12 +65,15 @@ class Remainder:
         self._fused_nodes = {op.node for op in fused_ops}
         self._fused_cells = {cell for op in fused_ops for cell in op.writes}
 
-        on_start = self._graph.placeholder("on_start")
+        self.scalar_rows: list[list[int]] = []  # for each launch, the row of scalars that each strand reads
+        on_start, launches = self._graph.placeholder("on_start"), self._graph.placeholder("launches")
         self._copy_numbers(module.graph, equal)
         self._graph.call_method("__call__", (on_start,))
+        for number, survey in enumerate(surveys):
+            launch = self._graph.call_function(getitem, (launches, number))
+            self._graph.call_method("__call__", (launch, *self._launch_arguments(survey)))
         self._copy_rest(module.graph)
         outputs = map_arg(module.graph.output_node().args[0], self._translated)
-        self.scalar_rows: list[list[int]] = []  # for each launch, the row of scalars that each strand reads
         arguments = [self._launch_arguments(group) for group in groups]
         bumped = [self._home(cell) for cell in self._fused_cells if cell.placeholder and cell.bumps_version]
         self._graph.output((outputs, arguments, bumped))

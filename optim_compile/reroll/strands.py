@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..lowerings.program import Domain
 from ..runtime.memory import element_order
 from .dataflow import Cell, Dataflow, Op
 from .elementwise import name_of
@@ -22,6 +23,7 @@ class Strand:
     obstacle: str | None = None
     # 0-d tensors that other, eager ops leave for it.
     borrowed: list[Cell] = field(default_factory=list)
+    results: list[Cell] = field(default_factory=list)  # 0-d tensors that it leaves for others
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -34,7 +36,13 @@ class Strand:
     @cached_property
     def operands(self) -> list[Cell]:
         """The cells that exist in memory; the others stay in registers."""
-        return [c for c in self.cells if (c.placeholder or c.is_output) and c not in self.borrowed]
+        lasting = (cell for cell in self.cells if cell.placeholder or cell.is_output or cell in self.results)
+        return [cell for cell in lasting if cell not in self.borrowed]
+
+    @property
+    def touches_memory(self) -> bool:
+        """False for scalar maths, even if that stacks its scalars."""
+        return any(not cell.is_scalar for cell in self.operands)
 
     @property
     def has_effect(self) -> bool:
@@ -42,6 +50,23 @@ class Strand:
 
     def is_counter(self, cell: Cell) -> bool:
         return cell.is_scalar and self.has_elements
+
+    @cached_property
+    def largest(self) -> Tensor:
+        return max((cell.example for cell in self.cells), key=lambda tensor: (tensor.dim(), tensor.numel()))
+
+    @cached_property
+    def _domains(self) -> dict[tuple[int, ...], Domain]:
+        """Where two domains have one shape, they hold the same numbers, and the wider serves for both."""
+        shape = tuple(self.largest.shape)
+        if len(shape) < 2 or not self.largest.numel():
+            return {shape: Domain.ELEMENT}
+        *stack, height, width = shape
+        lengths = {(1, 1): Domain.MATRIX, (height, 1): Domain.ROW, (1, width): Domain.COLUMN}
+        return {(*stack, *last): domain for last, domain in lengths.items()} | {shape: Domain.ELEMENT}
+
+    def domain_of(self, cell: Cell) -> Domain | None:
+        return Domain.TENSOR if self.is_counter(cell) else self._domains.get(tuple(cell.example.shape))
 
 
 def _is_broadcast(op: Op, cell: Cell) -> bool:
@@ -87,7 +112,7 @@ def _is_static(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and all(type(n) is int for n in (*tensor.shape, *tensor.stride()))
 
 
-def _obstacle(strand: Strand, unaddressable: set[Cell]) -> str | None:
+def obstacle_of(strand: Strand, unaddressable: set[Cell]) -> str | None:
     for op in strand.ops:
         if op.call is None:
             return f"`{name_of(op.node).removesuffix('_')}` is not elementwise"
@@ -100,10 +125,15 @@ def _obstacle(strand: Strand, unaddressable: set[Cell]) -> str | None:
         cell.example.is_complex() for cell in strand.borrowed
     ):
         return "a tensor is complex or holds integers"
-    elements = [cell.example for cell in own if not strand.is_counter(cell)]
     stored = [cell.example for cell in strand.operands if not strand.is_counter(cell)]
-    if len({tensor.shape for tensor in elements}) > 1:
+    domains = set(map(strand.domain_of, own))
+    if None in domains or Domain.MATRIX in map(strand.domain_of, strand.operands):
         return "tensors of different shapes are broadcast"
+    uses_axes = domains - {Domain.TENSOR, Domain.ELEMENT} or any(
+        op.reduces and not op.writes[0].is_scalar for op in strand.ops
+    )
+    if uses_axes and not (strand.largest.numel() and all(map(Tensor.is_contiguous, stored))):
+        return "rows and columns are reduced only in contiguous matrices that are not empty"
     if len({cell.example.device for cell in own}) > 1:
         return "its tensors are on different devices"
     if len(orders := set(map(element_order, stored))) > 1 or None in orders:
@@ -128,7 +158,7 @@ def find_strands(flow: Dataflow, unaddressable: set[Cell]) -> list[Strand]:
                     if writer is not None:
                         lenders.add(home[writer])
                         stale = stale or position[writer] > position[op]
-        strand.obstacle = _obstacle(strand, unaddressable)
+        strand.obstacle = obstacle_of(strand, unaddressable)
         if stale and not strand.obstacle:
             strand.obstacle = "a scalar tensor changes after it is used"
     for lender in lenders:
