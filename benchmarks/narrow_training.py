@@ -1,4 +1,4 @@
-"""Does the loss follow float32's with narrow state? A small transformer learns the bytes of Python's manual."""
+"""Whether narrow state trains like float32: a small transformer learns the bytes of Python's manual."""
 
 import argparse
 from pydoc_data.topics import topics
@@ -55,7 +55,7 @@ def held_out_losses(label: str, steps: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=2000)
     steps = parser.parse_args().steps
     print(f"| Held-out loss at step | {' | '.join(str(steps // 4 * part) for part in range(1, 5))} |")
     for label in RUNS:

@@ -33,7 +33,7 @@ class Cell:
 
 @dataclass(eq=False)
 class Op:
-    """`call` is None unless the op is elementwise or a reduction. Its arguments are cells, scalar nodes and literals."""
+    """`call` is None unless a kernel can run the op. Its arguments are cells, scalar nodes and literals."""
 
     node: Node
     call: Call | None
