@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .managed import set_options
     from .optimizers import (
         ASGD,
+        LBFGS,
         SGD,
         Adadelta,
         Adafactor,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         AdamW,
         Lamb,
         Lion,
+        Muon,
         NAdam,
         RAdam,
         RMSprop,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ASGD",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
@@ -46,6 +49,7 @@ __all__ = [
     "FallbackWarning",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",

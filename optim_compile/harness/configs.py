@@ -163,7 +163,23 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         {"decoupled_decay": True},
         {"decoupled_decay": True, "corrected_weight_decay": True},
     ],
+    "LBFGS": [
+        {"lr": 0.01},
+        {"tolerance_grad": 1e-6},
+        {"line_search_fn": "strong_wolfe"},
+        _MAXIMIZE,
+        {"line_search_fn": "strong_wolfe"} | _MAXIMIZE,
+    ],
     "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY],
+    "Muon": [
+        {"lr": 0.01},
+        {"weight_decay": 0.2},
+        {"momentum": 0.8},
+        {"ns_steps": 6},
+        {"ns_coefficients": (3.4, -4.7, 2.0)},
+        {"adjust_lr_fn": "match_rms_adamw"},
+        {"adjust_lr_fn": "spectral_unclamped"},
+    ],
     "NAdam": [
         {"lr": 1e-3},
         _BETAS,
@@ -209,26 +225,6 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
     "SparseAdam": [{"lr": 0.01}, _BETAS],
 }
 
-
-# These have no rule, so the table holds torch's own classes.
-_STOCK_OPTIONS: dict[str, list[dict[str, Any]]] = {
-    "LBFGS": [
-        {"lr": 0.01},
-        {"tolerance_grad": 1e-6},
-        {"line_search_fn": "strong_wolfe"},
-        _MAXIMIZE,
-        {"line_search_fn": "strong_wolfe"} | _MAXIMIZE,
-    ],
-    "Muon": [
-        {"lr": 0.01},
-        {"weight_decay": 0.2},
-        {"momentum": 0.8},
-        {"ns_steps": 6},
-        {"ns_coefficients": (3.4, -4.7, 2.0)},
-        {"adjust_lr_fn": "match_rms_adamw"},
-        {"adjust_lr_fn": "spectral_unclamped"},
-    ],
-}
 _COMMON: tuple[dict[str, Any], ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
 
 

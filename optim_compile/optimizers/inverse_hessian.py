@@ -1,0 +1,93 @@
+"""The L-BFGS estimate of the inverse Hessian.
+
+Each loop of the two-loop recursion is a triangular solve with the products of steps and gradient
+changes, which are kept. The vector work is then four passes, each over all steps or all changes. The
+compact form of Byrd, Nocedal and Schnabel would also keep the changes' products with each other,
+which saves no pass and squares their condition number.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.lists import Lists
+from .flat_vectors import Layout
+from .vector_queue import new_queue
+
+_LEAST_CURVATURE = 1e-10
+
+
+def form_pair(
+    step: Tensor, change: Tensor, direction: Tensor, gradient: Tensor, previous: Tensor, length: Any
+) -> tuple[Tensor, ...]:
+    step.copy_(direction).mul_(length)
+    change.copy_(gradient).sub_(previous)
+    direction.copy_(gradient).neg_()
+    return (step * change).sum(), (change * change).sum()
+
+
+def _solve(matrix: Tensor, vector: Tensor, upper: bool) -> Tensor:
+    return torch.linalg.solve_triangular(matrix, vector.unsqueeze(1), upper=upper).squeeze(1)
+
+
+class InverseHessian:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.steps, self.changes = new_queue(layout.size), new_queue(layout.size)
+        self.inverse_curvatures: list[Tensor] = []
+        self.scale: Any = 1
+        self.weights: Tensor | None = None  # of the changes, in the latest direction
+        # [i, j] is step i times change j, for i <= j.
+        self._products = torch.empty(0, 0, dtype=torch.float64, device="cpu")
+        self._spares: list[Tensor] = []
+
+    def add_pair(
+        self, lists: Lists, step: Tensor, change: Tensor, inverse_curvature: Tensor, vector: Tensor
+    ) -> Tensor:
+        """Returns the steps' products with `vector`, which come from the same pass as the new column."""
+        self.steps.append(step)
+        self.changes.append(change)
+        self.inverse_curvatures.append(inverse_curvature)
+        along_steps, column = self.steps.products(lists, vector, change)
+        self._products = torch.constant_pad_nd(self._products, (0, 1, 0, 1))
+        self._products[:, -1] = column
+        # As the checkpoint has it, and positive even where the sum above cancels.
+        self._products[-1, -1] = inverse_curvature.to("cpu", torch.float64).reciprocal()
+        return along_steps
+
+    def _keep_newest(self, count: int) -> None:
+        while len(self.inverse_curvatures) > count:
+            self._spares = [self.steps.pop_oldest(), self.changes.pop_oldest()]
+            self._products = self._products[1:, 1:]
+            del self.inverse_curvatures[0]
+
+    def turn(
+        self,
+        lists: Lists,
+        direction: Tensor,
+        length: float,
+        gradient: Tensor,
+        previous: Tensor,
+        capacity: int,
+    ) -> None:
+        """Learns from a move along `direction`, and replaces that by the next direction over `scale`."""
+        self._spares = self._spares or [self._layout.new_flat(), self._layout.new_flat()]
+        step, change = self._spares
+        columns = [[vector] for vector in (step, change, direction, gradient, previous)]
+        (curvature,), (square,) = lists.apply(form_pair, columns, (length,)).tolist()
+        if curvature > _LEAST_CURVATURE:
+            self._spares = []
+            self._keep_newest(capacity - 1)
+            self.scale = self._layout.scalar(curvature / square if square else torch.inf)
+            along_steps = self.add_pair(lists, step, change, self._layout.scalar(1 / curvature), direction)
+        elif self.inverse_curvatures:
+            (along_steps,) = self.steps.products(lists, direction)
+        else:
+            self.weights = self._products.new_empty(0)
+            return
+        self.weights = _solve(self._products, along_steps, upper=True)
+        self.changes.add_to(lists, direction, -self.weights)
+        (along_changes,) = self.changes.products(lists, direction)
+        wanted = (self._products.diagonal() * self.weights).div_(float(self.scale)).sub_(along_changes)
+        self.steps.add_to(lists, direction, _solve(self._products.mT, wanted, upper=False))
