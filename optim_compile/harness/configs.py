@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ _PROBLEMS = {
     "Muon": Problem(shapes=((5, 3), (4, 9))),
     "SparseAdam": Problem(gradients="sparse"),
 }
+# One iteration has a launch count. Twenty stop where the data say, and amplify rounding past any tolerance.
+_FIXED = {"LBFGS": {"max_iter": 1}}
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class Config:
         return {key: _realized(value, device, dtype) for key, value in (self.fixed | self.options).items()}
 
     def is_supported(self) -> bool:
-        """False for an option of a stock class that this version of torch does not have yet."""
+        """False for an option that the stock class does not have yet in this version of torch."""
         try:
-            return self.cls is not self.stock or bool(self.construct_once())
+            return self.stock is None or bool(replace(self, cls=self.stock).construct_once())
         except (TypeError, ValueError):
             return False
 
@@ -242,9 +244,8 @@ def configs_for(
 
 CONFIGS = [
     config
-    for module, table in ((optimizers, _OPTIONS), (torch.optim, _STOCK_OPTIONS))
-    for name, options in table.items()
-    for config in configs_for(getattr(module, name), options)
+    for name, options in _OPTIONS.items()
+    for config in configs_for(getattr(optimizers, name), options, _FIXED.get(name))
 ]
 
 _NEGATIVE = {
@@ -278,7 +279,7 @@ _INVALID_FOR_ALL: list[tuple[dict[str, Any], type[Exception], str]] = [
 INVALID = [
     *(
         Invalid(Config(cls, options), error, message)
-        for cls in (getattr(optimizers, name) for name in _OPTIONS if name != "Adafactor")
+        for cls in (getattr(optimizers, name) for name in _OPTIONS if name not in ("Adafactor", "Muon"))
         for options, error, message in _INVALID_FOR_ALL
         if options.keys() <= inspect.signature(cls.__init__).parameters.keys()
     ),

@@ -51,7 +51,7 @@ class VectorQueue:
             yield block + [block[-1].detach() for _ in range(_BLOCK - len(block))]
 
     def products(self, lists: Lists, *vectors: Tensor) -> list[Tensor]:
-        """With one vector or two. Those with a second do not depend on the other rows."""
+        """With one vector or two. No product depends on the other rows."""
         if isinstance(lists, KernelLists):
             function = products_with_one if len(vectors) == 1 else products_with_two
             results = (lists.apply(function, [[x] for x in (*vectors, *block)]) for block in self._blocks())
@@ -80,14 +80,15 @@ class PackedQueue(VectorQueue):
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size, self._end = size, 0
-        self._room = self._matrix = torch.empty(0, size)
+        self._room = self._matrix = self._terms = torch.empty(0, size)
 
     def append(self, row: Tensor) -> None:
         count = len(self.rows)
         if self._end == len(self._room):
             with torch.inference_mode(False):
-                padded = row.new_empty(2 * count + 8, self._size + -self._size % _ALIGNMENT)
-            self._room, self._end = padded[:, : self._size], count
+                padded = row.new_empty(2, count + count // 2 + 8, self._size + -self._size % _ALIGNMENT)
+            self._room, self._terms = padded[..., : self._size].unbind()
+            self._end = count
             self._room[:count] = self._matrix
         self._room[self._end] = row
         self._end += 1
@@ -99,9 +100,9 @@ class PackedQueue(VectorQueue):
         return super().pop_oldest()
 
     def products(self, lists: Lists, *vectors: Tensor) -> list[Tensor]:
-        # How BLAS rounds one row depends on its place among the others.
-        results = torch.mv(self._matrix, vectors[0]), *((self._matrix * x).sum(1) for x in vectors[1:])
-        return [result.to("cpu", torch.float64) for result in results]
+        # BLAS is less accurate here, and how it rounds a row depends on its place among the others.
+        terms = self._terms[: len(self.rows)]
+        return [torch.mul(self._matrix, x, out=terms).sum(1).to("cpu", torch.float64) for x in vectors]
 
     def add_to(self, lists: Lists, total: Tensor, weights: Tensor) -> None:
         total.addmv_(self._matrix.mT, weights.to(total))
