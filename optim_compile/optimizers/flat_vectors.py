@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..runtime.lists import Lists
 
+_CHUNK = 1 << 19
+
 
 class Vector(NamedTuple):
     flat: Tensor
@@ -38,6 +40,11 @@ def move_from(param: Tensor, origin: Tensor, direction: Tensor, length: Any) -> 
     move(param.copy_(origin), direction, length)
 
 
+def columns_of(*vectors: Tensor) -> list[Sequence[Tensor]]:
+    """On a CPU a long vector goes in chunks, so that eager ops and their temporaries stay in the cache."""
+    return [x.split(_CHUNK) if x.is_cpu and x.numel() > _CHUNK else [x] for x in vectors]
+
+
 def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
@@ -48,7 +55,7 @@ def _as_dense_real(grad: Tensor) -> Tensor:
     return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
 
 
-def _largest(values: list[float]) -> float:
+def largest_of(values: list[float]) -> float:
     """Python's `max` may drop a NaN."""
     return math.nan if any(map(math.isnan, values)) else max(values)
 
@@ -103,7 +110,7 @@ class FlatParameters:
         columns[1] = list(map(_as_dense_real, columns[1]))
         function = gather if direction is None else gather_with_slope
         largest, *slopes = self._lists.apply(function, columns, (sign,)).tolist()
-        return _largest(largest), sum(slopes[0]) if slopes else 0.0
+        return largest_of(largest), sum(slopes[0]) if slopes else 0.0
 
     def move(self, direction: Vector, length: float) -> None:
         self._lists.apply(move, (self._reals, direction.pieces), (length,))

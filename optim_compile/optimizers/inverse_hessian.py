@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.lists import Lists
-from .flat_vectors import Layout
+from .flat_vectors import Layout, columns_of
 from .vector_queue import new_queue
 
 _LEAST_CURVATURE = 1e-10
@@ -74,8 +74,8 @@ class InverseHessian:
         """Learns from a move along `direction`, and replaces that by the next direction over `scale`."""
         self._spares = self._spares or [self._layout.new_flat(), self._layout.new_flat()]
         step, change = self._spares
-        columns = [[vector] for vector in (step, change, direction, gradient, previous)]
-        (curvature,), (square,) = lists.apply(form_pair, columns, (length,)).tolist()
+        columns = columns_of(step, change, direction, gradient, previous)
+        curvature, square = map(sum, lists.apply(form_pair, columns, (length,)).tolist())
         if curvature > _LEAST_CURVATURE:
             self._spares = []
             self._keep_newest(capacity - 1)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from ..managed import Closure, loss_of
 from ..runtime.lists import Lists
 from .base import Number, Params, arguments, require_non_negative
-from .flat_vectors import FlatParameters, Vector
+from .flat_vectors import FlatParameters, Vector, columns_of, largest_of
 from .lbfgs_memory import Memory
 from .line_search import Point, StrongWolfe
 from .procedure_base import ProcedureOptimizer
@@ -73,11 +73,11 @@ class _Step:
         # Until the parameters move, there is nothing to learn from this direction.
         memory.gradient, memory.loss, memory.length = gradient, point.loss, 0.0
         self._state["n_iter"] += 1
-        columns, scale = ([direction], [gradient.flat]), float(memory.hessian.scale)
-        (slope,), (reach,), (total,) = self._lists.apply(scale_and_measure, columns, (scale,)).tolist()
-        if previous is None and total > 1:
-            length = memory.layout.scalar(float(length) / total)
-        return slope, reach, length
+        columns, scale = columns_of(direction, gradient.flat), float(memory.hessian.scale)
+        slopes, reaches, totals = self._lists.apply(scale_and_measure, columns, (scale,)).tolist()
+        if previous is None and sum(totals) > 1:
+            length = memory.layout.scalar(float(length) / sum(totals))
+        return sum(slopes), largest_of(reaches), length
 
     def _search(self, start: Point, first_length: Number, reach: float) -> Point:
         memory, params, has_moved = self._memory, self._params, False

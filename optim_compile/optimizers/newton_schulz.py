@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -72,9 +73,10 @@ class Stack:
         return [(stand_ins if is_turned else stack)[index] for index, is_turned in enumerate(self._is_turned)]
 
     def _copy_turned(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        pairs = [pair for *pair, is_turned in zip(targets, sources, self._is_turned) if is_turned]
-        if pairs:
-            torch._foreach_copy_(*zip(*pairs))
+        if any(self._is_turned):
+            torch._foreach_copy_(
+                list(compress(targets, self._is_turned)), list(compress(sources, self._is_turned))
+            )
 
     def orthogonalized(self, iteration: Iteration) -> list[Tensor]:
         self._copy_turned(self._first.unbind(), self._staged)
@@ -112,7 +114,7 @@ def batches(matrices: Sequence[Tensor], scratch: Scratch) -> Iterator[tuple[list
         if not core.has_plain_storage(matrix):
             yield [position], Lone(matrix)
         elif matrix.numel():
-            alike[matrix.device, *sorted(matrix.shape)].append(position)
+            alike[matrix.device, min(matrix.shape), max(matrix.shape)].append(position)
     for (device, short, long), positions in alike.items():
         limit = _CPU_BATCH_ELEMENTS if device.type == "cpu" else _DEVICE_BATCH_ELEMENTS
         count = -(-len(positions) // max(1, limit // (short * long)))
