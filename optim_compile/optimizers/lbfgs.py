@@ -1,6 +1,6 @@
 """L-BFGS (Liu and Nocedal, 1989), with a fixed step length or a strong-Wolfe line search."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -135,6 +135,8 @@ def _only_group(optimizer: Optimizer) -> dict[str, Any]:
 
 
 class LBFGSProcedure:
+    searches: ClassVar[bool] = True
+
     def __init__(self) -> None:
         self._memory: Memory | None = None
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,6 +100,8 @@ def _scalar(value: Number) -> Number:
 
 
 class MuonProcedure:
+    searches: ClassVar[bool] = False
+
     def __init__(self) -> None:
         self._scratch = Scratch()
 
