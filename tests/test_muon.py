@@ -215,17 +215,17 @@ def test_torch_compile_takes_one_graph_under_a_scheduler(path, graphs):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lr": -1.0}, "learning rate"),
+        ({"lr": -1.0}, "Learning rate should be >= 0 but is: -1.0"),
         ({"lr": torch.ones(2)}, "Tensor lr must be 1-element"),
-        ({"momentum": -1.0}, "momentum"),
-        ({"weight_decay": -1.0}, "weight.decay"),
+        ({"momentum": -1.0}, "momentum should be >= 0"),
+        ({"weight_decay": -1.0}, "weight decay should be >= 0"),
         ({"adjust_lr_fn": "other"}, "function other is not supported"),
         ({"params": make_params([(3,)])}, "only supports 2D parameters"),
     ],
 )
 def test_the_constructor_refuses_what_torch_refuses(options, message):
     for path in ("eager", "stock"):
-        with pytest.raises(ValueError, match=f"(?i){message}"):
+        with pytest.raises(ValueError, match=message):
             muon(path, **options)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.lists import Lists
+from ..runtime.lists import KernelLists, Lists
 
 _CHUNK = 1 << 19
 
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
 
     def scalar(self, value: float) -> Tensor:
         """Rounded now as loading a checkpoint would round it later."""
-        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu").to(self.device, self.dtype)
+        return torch.tensor(value, dtype=self.dtype, device=self.device)
 
     def new_flat(self) -> Tensor:
         # Scratch memory outlives an inference mode, outside which its tensors could not be written.
@@ -101,14 +101,17 @@ class FlatParameters:
     def read_gradient(self, into: Vector, sign: float, direction: Vector | None) -> tuple[float, float]:
         """Returns the largest magnitude in it, and its product with `direction` if there is one."""
         grads: list[Any] = [param.grad for param in self._params]
-        columns = [into.pieces, grads] if direction is None else [into.pieces, grads, direction.pieces]
+        columns: list[Any] = [into.pieces, grads, *([direction.pieces] if direction else [])]
         if any(grad is None for grad in grads):
             torch._foreach_zero_([piece for piece, grad in zip(into.pieces, grads) if grad is None])
             columns = [[item for item, grad in zip(column, grads) if grad is not None] for column in columns]
         if not columns[0]:
             return 0.0, 0.0
         columns[1] = list(map(_as_dense_real, columns[1]))
-        function = gather if direction is None else gather_with_slope
+        if not isinstance(self._lists, KernelLists):  # eager ops are cheaper on the whole than on each piece
+            torch._foreach_copy_(columns[0], columns[1])
+            columns = columns_of(into.flat, into.flat, *([direction.flat] if direction else []))
+        function = gather_with_slope if direction else gather
         largest, *slopes = self._lists.apply(function, columns, (sign,)).tolist()
         return largest_of(largest), sum(slopes[0]) if slopes else 0.0
 

@@ -8,12 +8,13 @@ which saves no pass and squares their condition number.
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..runtime.lists import Lists
 from .flat_vectors import Layout, columns_of
-from .vector_queue import new_queue
+from .vector_queue import Numbers, new_queue
 
 _LEAST_CURVATURE = 1e-10
 
@@ -27,8 +28,14 @@ def form_pair(
     return (step * change).sum(), (change * change).sum()
 
 
-def _solve(matrix: Tensor, vector: Tensor, upper: bool) -> Tensor:
-    return torch.linalg.solve_triangular(matrix, vector.unsqueeze(1), upper=upper).squeeze(1)
+def _quotient(positive: float, divisor: float) -> float:
+    """A divisor can underflow in half precision."""
+    return positive / divisor if divisor else torch.inf
+
+
+def _solve(matrix: Numbers, vector: Numbers, upper: bool) -> Numbers:
+    operands = torch.from_numpy(matrix), torch.from_numpy(vector[:, None])
+    return torch.linalg.solve_triangular(*operands, upper=upper).numpy()[:, 0]
 
 
 class InverseHessian:
@@ -37,23 +44,24 @@ class InverseHessian:
         self.steps, self.changes = new_queue(layout.size), new_queue(layout.size)
         self.inverse_curvatures: list[Tensor] = []
         self.scale: Any = 1
-        self.weights: Tensor | None = None  # of the changes, in the latest direction
+        self.weights: Numbers | None = None  # of the changes, in the latest direction
         # [i, j] is step i times change j, for i <= j.
-        self._products = torch.empty(0, 0, dtype=torch.float64, device="cpu")
+        self._products: Numbers = numpy.empty((0, 0))
         self._spares: list[Tensor] = []
 
     def add_pair(
         self, lists: Lists, step: Tensor, change: Tensor, inverse_curvature: Tensor, vector: Tensor
-    ) -> Tensor:
+    ) -> Numbers:
         """Returns the steps' products with `vector`, which come from the same pass as the new column."""
         self.steps.append(step)
         self.changes.append(change)
         self.inverse_curvatures.append(inverse_curvature)
-        along_steps, column = self.steps.products(lists, vector, change)
-        self._products = torch.constant_pad_nd(self._products, (0, 1, 0, 1))
-        self._products[:, -1] = column
+        along_steps, column = self.steps.products_with_both(lists, vector, change)
+        products = numpy.zeros((len(column), len(column)))
+        products[:-1, :-1], products[:, -1] = self._products, column
         # As the checkpoint has it, and positive even where the sum above cancels.
-        self._products[-1, -1] = inverse_curvature.to("cpu", torch.float64).reciprocal()
+        products[-1, -1] = _quotient(1, float(inverse_curvature))
+        self._products = products
         return along_steps
 
     def _keep_newest(self, count: int) -> None:
@@ -79,15 +87,15 @@ class InverseHessian:
         if curvature > _LEAST_CURVATURE:
             self._spares = []
             self._keep_newest(capacity - 1)
-            self.scale = self._layout.scalar(curvature / square if square else torch.inf)
+            self.scale = self._layout.scalar(_quotient(curvature, square))
             along_steps = self.add_pair(lists, step, change, self._layout.scalar(1 / curvature), direction)
         elif self.inverse_curvatures:
-            (along_steps,) = self.steps.products(lists, direction)
+            along_steps = self.steps.products(lists, direction)
         else:
-            self.weights = self._products.new_empty(0)
+            self.weights = numpy.empty(0)
             return
         self.weights = _solve(self._products, along_steps, upper=True)
         self.changes.add_to(lists, direction, -self.weights)
-        (along_changes,) = self.changes.products(lists, direction)
-        wanted = (self._products.diagonal() * self.weights).div_(float(self.scale)).sub_(along_changes)
-        self.steps.add_to(lists, direction, _solve(self._products.mT, wanted, upper=False))
+        along_changes = self.changes.products(lists, direction)
+        wanted = self._products.diagonal() * self.weights * _quotient(1, float(self.scale)) - along_changes
+        self.steps.add_to(lists, direction, _solve(self._products.T, wanted, upper=False))

@@ -187,7 +187,6 @@ class LBFGS(ProcedureOptimizer):
     ) -> None:
         max_eval = max_iter * 5 // 4 if max_eval is None else max_eval
         defaults = arguments(locals())
-        defaults.pop("options", None)
         require_non_negative(defaults, "lr")
         super().__init__(params, defaults, **options)
         _only_group(self)

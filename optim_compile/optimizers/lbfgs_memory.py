@@ -71,7 +71,7 @@ class Memory:
             return
         hessian = self.hessian
         if hessian.weights is not None:  # torch only writes these, but expects the list
-            weights = hessian.weights.to(self.direction.flat).unbind()
+            weights = torch.from_numpy(hessian.weights).to(self.direction.flat).unbind()
             state["al"] = [*weights, *[None] * (history_size - len(weights))]
         state.update(
             d=self.direction.flat,

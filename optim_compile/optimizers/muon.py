@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..managed import Closure, loss_of
 from ..runtime.lists import Lists
-from .base import Number, Params, arguments, require_non_negative
+from .base import Number, Params, arguments, require_one_element
 from .newton_schulz import Iteration, Scratch, batches
 from .procedure_base import ProcedureOptimizer
 
@@ -156,8 +156,10 @@ class Muon(ProcedureOptimizer):
         **options: Any,
     ) -> None:
         defaults = arguments(locals())
-        defaults.pop("options", None)
-        require_non_negative(defaults, "lr", "weight_decay", "momentum")
+        require_one_element("lr", lr)
+        for label, value in (("Learning rate", lr), ("momentum", momentum), ("weight decay", weight_decay)):
+            if not value >= 0:
+                raise ValueError(f"{label} should be >= 0 but is: {value}")
         _require_lr_factor(adjust_lr_fn)
         super().__init__(params, defaults, **options)
         for group in self.param_groups:

@@ -7,10 +7,14 @@ gives the same bits.
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..runtime.lists import KernelLists, Lists
+
+Numbers = NDArray[numpy.float64]  # one for each row; on so few, NumPy is several times faster than torch
 
 # Below this, calls cost more than memory traffic, and torch sums a row on one thread.
 _SHORT = 32768
@@ -32,9 +36,11 @@ def add_weighted(total: Tensor, *rows_and_weights: Any) -> None:
         total.add_(row, alpha=weight)
 
 
-class VectorQueue:
-    """Products and weights are float64 tensors on the CPU, with an entry for each row."""
+def _as_numbers(tensor: Tensor) -> Numbers:
+    return tensor.to("cpu", torch.float64).numpy()
 
+
+class VectorQueue:
     def __init__(self) -> None:
         self.rows: list[Tensor] = []
 
@@ -42,6 +48,7 @@ class VectorQueue:
         self.rows.append(row)
 
     def pop_oldest(self) -> Tensor:
+        """An `append` must follow before the next pass."""
         return self.rows.pop(0)
 
     def _blocks(self) -> Iterator[list[Tensor]]:
@@ -50,17 +57,24 @@ class VectorQueue:
             block = self.rows[start : start + _BLOCK]
             yield block + [block[-1].detach() for _ in range(_BLOCK - len(block))]
 
-    def products(self, lists: Lists, *vectors: Tensor) -> list[Tensor]:
-        """With one vector or two. No product depends on the other rows."""
+    def _products(self, lists: Lists, *vectors: Tensor) -> Numbers:
         if isinstance(lists, KernelLists):
             function = products_with_one if len(vectors) == 1 else products_with_two
             results = (lists.apply(function, [[x] for x in (*vectors, *block)]) for block in self._blocks())
             table = torch.cat([result.view(-1, _BLOCK) for result in results], 1)[:, : len(self.rows)]
         else:  # torch's own products need no temporary
-            table = torch.stack([torch.stack([row.dot(vector) for row in self.rows]) for vector in vectors])
-        return list(table.to("cpu", torch.float64).unbind())
+            table = torch.stack([row.dot(x) for row in self.rows for x in vectors]).view(-1, len(vectors)).mT
+        return _as_numbers(table)
 
-    def add_to(self, lists: Lists, total: Tensor, weights: Tensor) -> None:
+    def products(self, lists: Lists, vector: Tensor) -> Numbers:
+        return self._products(lists, vector)[0]
+
+    def products_with_both(self, lists: Lists, vector: Tensor, other: Tensor) -> tuple[Numbers, Numbers]:
+        """A row's product with `other` has the same bits whichever rows are queued with it."""
+        first, second = self._products(lists, vector, other)
+        return first, second
+
+    def add_to(self, lists: Lists, total: Tensor, weights: Numbers) -> None:
         numbers = weights.tolist()
         if isinstance(lists, KernelLists):
             numbers += [0.0] * _BLOCK
@@ -79,33 +93,40 @@ class PackedQueue(VectorQueue):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self._size, self._end = size, 0
-        self._room = self._matrix = self._terms = torch.empty(0, size)
+        self._size, self._capacity, self._end = size, 0, 0
+        self._room = self._terms = self._matrix = torch.empty(0, size)
 
     def append(self, row: Tensor) -> None:
         count = len(self.rows)
-        if self._end == len(self._room):
-            with torch.inference_mode(False):
-                padded = row.new_empty(2, count + count // 2 + 8, self._size + -self._size % _ALIGNMENT)
-            self._room, self._terms = padded[..., : self._size].unbind()
-            self._end = count
-            self._room[:count] = self._matrix
+        if self._end == self._capacity:
+            self._make_room(row, count + count // 2 + 16)
         self._room[self._end] = row
         self._end += 1
         self._matrix = self._room[self._end - count - 1 : self._end]
         super().append(row)
 
-    def pop_oldest(self) -> Tensor:
-        self._matrix = self._matrix[1:]
-        return super().pop_oldest()
+    def _make_room(self, like: Tensor, capacity: int) -> None:
+        count = len(self.rows)
+        kept = self._room[self._end - count : self._end]
+        if capacity == self._capacity:  # the two areas change places, which spares fresh pages
+            self._room, self._terms = self._terms, self._room
+        else:
+            with torch.inference_mode(False):
+                padded = like.new_empty(2, capacity, self._size + -self._size % _ALIGNMENT)
+            self._room, self._terms = padded[..., : self._size].unbind()
+        self._room[:count] = kept
+        self._capacity, self._end = capacity, count
 
-    def products(self, lists: Lists, *vectors: Tensor) -> list[Tensor]:
-        # BLAS is less accurate here, and how it rounds a row depends on its place among the others.
-        terms = self._terms[: len(self.rows)]
-        return [torch.mul(self._matrix, x, out=terms).sum(1).to("cpu", torch.float64) for x in vectors]
+    def products(self, lists: Lists, vector: Tensor) -> Numbers:
+        return _as_numbers(torch.mv(self._matrix, vector))
 
-    def add_to(self, lists: Lists, total: Tensor, weights: Tensor) -> None:
-        total.addmv_(self._matrix.mT, weights.to(total))
+    def products_with_both(self, lists: Lists, vector: Tensor, other: Tensor) -> tuple[Numbers, Numbers]:
+        # How BLAS rounds a row depends on its place among the others.
+        terms = torch.mul(self._matrix, other, out=self._terms[: len(self.rows)])
+        return self.products(lists, vector), _as_numbers(terms.sum(1))
+
+    def add_to(self, lists: Lists, total: Tensor, weights: Numbers) -> None:
+        total.addmv_(self._matrix.mT, torch.from_numpy(weights).to(total))
 
 
 def new_queue(size: int) -> VectorQueue:
