@@ -12,8 +12,8 @@ from torch.nn import Parameter
 import optim_compile as oc
 
 TRANSFORMER = [*[(256, 256)] * 4, (1024, 256), (256, 1024)] * 6
-# The history sizes keep each contender within 8 GB.
-HISTORIES = [("rl", 10), ("rl", 100), ("mobilenet", 20), ("resnet50", 10), ("gpt2", 3)]
+# A vector of GPT-2 takes half a gigabyte, and a contender holds about a dozen besides its history.
+HISTORIES = [("rl", 10), ("rl", 100), ("mobilenet", 20), ("resnet50", 10), ("gpt2", 2)]
 ITERATIONS = 4
 
 Timer = Callable[[], list[float]]
@@ -93,18 +93,17 @@ def lbfgs_timer(
     return turn
 
 
-def report(title: str, timers: dict[str, Timer], rounds: int) -> None:
+def report(title: str, timers: dict[str, Timer], labels: list[str], rounds: int) -> None:
     samples: dict[str, list[float]] = {label: [] for label in timers}
     for _ in range(rounds):
         for label, timer in timers.items():
             samples[label] += timer()
     times = {label: statistics.median(values) for label, values in samples.items()}
     best = min(value for label, value in times.items() if label.startswith("torch"))
-    cells = (
-        f"{value * 1e3:.4g}" + (f" ({best / value:.2f}x)" if label.startswith("our") else "")
-        for label, value in times.items()
-    )
-    print(f"| {title} | {' | '.join(cells)} |", flush=True)
+    cells = dict.fromkeys(labels, "")
+    for label, value in times.items():
+        cells[label] = f"{value * 1e3:.4g}" + (f" ({best / value:.2f}x)" if label.startswith("our") else "")
+    print(f"| {title} | {' | '.join(cells.values())} |", flush=True)
 
 
 def main() -> None:
@@ -120,15 +119,17 @@ def main() -> None:
     print(f"| case | {' | '.join(labels)} |\n{'|---' * (len(labels) + 1)}|")
     if "muon" in args.cases:
         timers = {label: muon_timer(steps_of("Muon")[label]) for label in labels}
-        report(f"Muon, {len(TRANSFORMER)} matrices", timers, args.rounds)
+        report(f"Muon, {len(TRANSFORMER)} matrices", timers, labels, args.rounds)
+    # Dynamo leaves torch's LBFGS eager on purpose.
+    uncompiled = [label for label in labels if label != "torch compiled"]
     for name, history in HISTORIES:
         if name in args.cases:
-            torch.compiler.reset()
             bowl = Bowl(name)
             timers = {
-                label: lbfgs_timer(steps_of("LBFGS")[label], bowl, history, args.search) for label in labels
+                label: lbfgs_timer(steps_of("LBFGS")[label], bowl, history, args.search)
+                for label in uncompiled
             }
-            report(f"LBFGS, {name}, history {history}", timers, args.rounds)
+            report(f"LBFGS, {name}, history {history}", timers, labels, args.rounds)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from support import changes_nothing, device_of, make_params, params_of, snapshot
 from torch.nn import Parameter
 
 import optim_compile as oc
+from optim_compile.harness.launches import count_launches
 from optim_compile.optimizers import flat_vectors, vector_queue
 from optim_compile.optimizers.line_search import Point, StrongWolfe
 
@@ -365,6 +366,22 @@ def test_a_closure_that_clamps_the_parameters_matches_torch(search):
         return optimizer
 
     assert_alike(trained("eager"), trained("stock"))
+
+
+def test_torch_compile_runs_the_kernels_outside_its_graph(graphs):
+    optimizer = lbfgs("eager", **WOLFE)
+    with count_launches() as launches:
+        torch.compile(optimizer.step)(closure_of(optimizer))
+    assert launches.kernels > 0 and graphs() == 0
+    assert_alike(optimizer, train(lbfgs("fused", **WOLFE), "fused", 1), tolerance=0)
+
+
+def test_an_average_of_the_weights_leaves_the_steps_as_they_were():
+    averaged, plain = (train(lbfgs("eager", **options), "eager") for options in ({"ema_decay": 0.5}, {}))
+    assert flat(params_of(averaged)).equal(flat(params_of(plain)))
+    assert not state_of(averaged)["param_ema"].equal(params_of(averaged)[0])
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        lbfgs("eager", max_grad_norm=1.0)
 
 
 def test_a_step_returns_the_first_loss():

@@ -266,6 +266,15 @@ def test_a_refused_step_changes_nothing(edit, error, message, path):
         optimizer.step()
 
 
+def test_options_are_passed_on():
+    optimizer = muon("eager", skip_nonfinite=True)
+    set_grads(params_of(optimizer), 0)
+    params_of(optimizer)[0].grad[0, 0] = float("inf")
+    with changes_nothing(optimizer):
+        optimizer.step()
+    assert optimizer.skipped_steps == 1
+
+
 def test_a_closure_that_raises_changes_nothing():
     optimizer = train(muon("fused"), "fused", 1)
     with changes_nothing(optimizer), pytest.raises(ZeroDivisionError):

@@ -15,7 +15,7 @@ from .trial import Problem
 
 _PROBLEMS = {
     "LBFGS": Problem(gradients="closure"),
-    "Muon": Problem(shapes=((5, 3), (4, 9))),
+    "Muon": Problem(shapes=((5, 3), (12, 20), (20, 12))),
     "SparseAdam": Problem(gradients="sparse"),
 }
 # One iteration has a launch count. Twenty stop where the data say, and amplify rounding past any tolerance.
