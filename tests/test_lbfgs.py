@@ -380,7 +380,7 @@ def test_an_average_of_the_weights_leaves_the_steps_as_they_were():
     averaged, plain = (train(lbfgs("eager", **options), "eager") for options in ({"ema_decay": 0.5}, {}))
     assert flat(params_of(averaged)).equal(flat(params_of(plain)))
     assert not state_of(averaged)["param_ema"].equal(params_of(averaged)[0])
-    with pytest.raises(ValueError, match="max_grad_norm"):
+    with pytest.raises(ValueError, match="neither clip nor skip"):
         lbfgs("eager", max_grad_norm=1.0)
 
 
