@@ -14,7 +14,7 @@ from .adapters import core
 from .errors import FallbackError, FallbackWarning
 from .managed import ManagedStep
 from .options.settings import NO_OPTIONS, OptionKeywords
-from .procedure import ProcedureStep
+from .procedures.stepping import ProcedureStep
 from .reroll.stepping import TracedStep
 from .rule import Rule
 from .runtime.engine import Options

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
@@ -124,7 +125,12 @@ class ManagedStep(Optimizer):
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        was_fused = [group.get("fused") for group in vars(self).get("param_groups", ())]
         super().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
+        # A checkpoint from another path must not silently turn our kernels off.
+        if not hasattr(self, "_uncompiled") or issubclass(self._uncompiled, ManagedStep):
+            for group in compress(self.param_groups, was_fused):
+                group.update({"fused": True} | ({"foreach": None} if "foreach" in group else {}))
         self._set_options(self._step_options)
 
     def state_dict(self) -> dict[str, Any]:

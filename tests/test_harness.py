@@ -13,7 +13,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from optim_compile.cli import main
 from optim_compile.harness import counts
 from optim_compile.harness.checks import ConfigCheck, References
-from optim_compile.harness.configs import CONFIGS, INVALID
+from optim_compile.harness.configs import CONFIGS, INVALID, Config
 from optim_compile.harness.launches import count_launches
 from optim_compile.harness.parity import TOLERANCES, relative_error
 from optim_compile.harness.trial import Problem, Trial
@@ -92,7 +92,11 @@ def test_the_table_covers_torchs_own(device):
     seen = 0
     for info in optim_db:
         cls = info.optim_cls
-        ours = [effective(cls, c.arguments()) for c in CONFIGS if c.stock is cls and c.is_supported()]
+        ours = [
+            effective(cls, Config(cls, c.options).arguments())
+            for c in CONFIGS
+            if c.stock is cls and c.is_supported()
+        ]
         for case in info.optim_inputs_func(device):
             assert effective(cls, case.kwargs) in ours, (cls, case.kwargs)
             seen += 1

@@ -21,8 +21,8 @@ from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.harness.launches import count_launches
-from optim_compile.optimizers import flat_vectors, vector_queue
-from optim_compile.optimizers.line_search import Point, StrongWolfe
+from optim_compile.procedures import flat_vectors, vector_queue
+from optim_compile.procedures.line_search import Point, StrongWolfe
 
 SHAPES = [(5, 3), (7,), (), (2, 3, 4)]
 WOLFE = {"line_search_fn": "strong_wolfe"}

@@ -372,9 +372,13 @@ def test_closures_and_hooks():
 
 
 def test_a_closure_that_is_called_many_times():
+    class OwnLBFGS(torch.optim.LBFGS):
+        def _numel(self):  # with a helper of its own, it is traced and does not get our procedure
+            return 2
+
     def minimise(wrap):
         param = Parameter(torch.tensor([3.0, -2.0]))
-        optimizer = wrap(torch.optim.LBFGS([param], max_iter=3))
+        optimizer = wrap(OwnLBFGS([param], max_iter=3))
 
         def closure():
             optimizer.zero_grad()

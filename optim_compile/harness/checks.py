@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 from ..adapters import dynamo, stock_inductor
 from ..compiling import compile, rule_of
 from ..errors import FallbackWarning
+from ..reroll.stepping import TracedStep
 from ..stepping import RuleStep
 from .configs import Config
-from .counts import EAGER, Count
+from .counts import Count
 from .launches import count_launches
 from .parity import differences
 from .trial import STEPS, MakeOptimizer, Outcome, Problem, Trial
@@ -120,12 +121,10 @@ class ConfigCheck:
     def _ours(self, result: Result) -> None:
         problem = replace(self._problem, device=device_for(result.backend))
         trial = compiled_trial(self._maker(self._config.cls), problem, result.backend)
-        has_rule = isinstance(trial.optimizer, RuleStep)
-        if has_rule:
+        is_traced = isinstance(trial.optimizer, TracedStep)
+        if not is_traced and problem.gradients != "closure":
             trial.step_function = torch.compile(trial.optimizer.step)
-        measure(result, trial, self._references, 1 if has_rule else SETTLING_STEPS)
-        if self._config.cls is self._config.stock and result.launches == EAGER:
-            return  # one of torch's own that is known not to compile; the table says so
+        measure(result, trial, self._references, SETTLING_STEPS if is_traced else 1)
         _require_one_graph(result)
 
     def _plain_torch_compile(self, result: Result) -> None:

@@ -14,7 +14,8 @@ from ..stepping import RuleStep
 from .trial import Problem
 
 _PROBLEMS = {
-    "LBFGS": Problem(gradients="closure"),
+    # Torch never reads `al` back. Its older entries are what is left after cancellation.
+    "LBFGS": Problem(gradients="closure", scratch_keys=("al",)),
     "Muon": Problem(shapes=((5, 3), (12, 20), (20, 12))),
     "SparseAdam": Problem(gradients="sparse"),
 }

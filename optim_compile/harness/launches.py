@@ -10,6 +10,7 @@ from torch.autograd import profiler_legacy
 from ..runtime.backend import COMPILE_RANGE, LAUNCH_RANGES, UPLOAD_RANGE
 from .counts import EAGER, Count
 
+CLOSURE_RANGE = "optim_compile::closure"  # the model's work, not the optimizer's
 _BACKEND_OF = {name: backend for backend, name in LAUNCH_RANGES.items()}
 
 # These allocate or describe memory, or read one number on the host; no kernel runs.
@@ -29,6 +30,7 @@ _FREE_OPS = {
             "transpose",
         ),
         *("squeeze", "unsqueeze", "permute", "resolve_conj", "resolve_neg", "result_type", "set_"),
+        *("mT", "unbind", "split", "split_with_sizes"),
         *("item", "_local_scalar_dense", "is_nonzero", "_indices", "_values"),
     )
 }
@@ -56,7 +58,7 @@ def _tally(event: Any, launches: Launches) -> None:
     if event.name in _BACKEND_OF:
         launches.kernels += 1
         launches.backends.add(_BACKEND_OF[event.name])
-    elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, UPLOAD_RANGE):
+    elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, UPLOAD_RANGE, CLOSURE_RANGE):
         pass
     elif event.name.startswith("aten::") and event.name not in _MAYBE_FREE_OPS:
         launches.aten.append(event.name)

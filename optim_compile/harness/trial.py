@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from ..stepping import RuleStep, with_integer_counters
+from .launches import CLOSURE_RANGE
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 Outcome = dict[str, Any]
@@ -28,6 +29,7 @@ class Problem:
     gradients: Literal["dense", "sparse", "closure"] = "dense"
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
+    scratch_keys: Sequence[str] = ()  # state that no step reads, and that is not compared
 
 
 @contextmanager
@@ -80,6 +82,7 @@ class Trial:
         values = (least + 0.4 * size) * torch.where(sign < 0.5, -1, 1)
         return values.to(self._problem.dtype).to(self._problem.device, self._dtype)
 
+    @torch.profiler.record_function(CLOSURE_RANGE)
     def _closure(self) -> Tensor:
         self.optimizer.zero_grad()
         loss = torch.stack([(param - 1).square().add(1).log().sum() for param in self.params]).sum()
@@ -121,5 +124,5 @@ class Trial:
         states = [self.optimizer.state.get(param, {}) for param in self.params]
         if isinstance(self.optimizer, RuleStep):  # as it saves them
             states = [with_integer_counters(self.optimizer.rule, state) for state in states]
-        add("state", states)
+        add("state", [{k: v for k, v in s.items() if k not in self._problem.scratch_keys} for s in states])
         return found

@@ -81,12 +81,7 @@ class RuleOptimizer(RuleStep):
             return super().state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        was_fused = [group.get("fused") for group in vars(self).get("param_groups", ())]
         super().__setstate__(state)
-        # A checkpoint from another path must not silently turn the kernel off.
-        for group, fused in zip(self.param_groups, was_fused):
-            if fused:
-                group.update(fused=True, foreach=None)
         for group in self.param_groups:
             self._complete_group(group)
             self._restore_counters(group)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..managed import Closure, loss_of
+from ..procedures.flat_vectors import FlatParameters, Vector, columns_of, largest_of
+from ..procedures.lbfgs_memory import Memory
+from ..procedures.line_search import Point, StrongWolfe
+from ..procedures.stepping import ProcedureStep
 from ..runtime.lists import Lists
 from .base import Number, Params, arguments, require_non_negative
-from .flat_vectors import FlatParameters, Vector, columns_of, largest_of
-from .lbfgs_memory import Memory
-from .line_search import Point, StrongWolfe
-from .procedure_base import ProcedureOptimizer
 
 
 def scale_and_measure(direction: Tensor, gradient: Tensor, scale: Any) -> tuple[Tensor, ...]:
@@ -165,7 +165,7 @@ class LBFGSProcedure:
         return loss
 
 
-class LBFGS(ProcedureOptimizer):
+class LBFGS(ProcedureStep):
     """Takes the arguments of `torch.optim.LBFGS`. `fused=True` runs its vector work as kernels."""
 
     procedure = LBFGSProcedure

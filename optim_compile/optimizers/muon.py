@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..managed import Closure, loss_of
+from ..procedures.newton_schulz import Iteration, Scratch, batches
+from ..procedures.stepping import ProcedureStep
 from ..runtime.lists import Lists
 from .base import Number, Params, arguments, require_one_element
-from .newton_schulz import Iteration, Scratch, batches
-from .procedure_base import ProcedureOptimizer
 
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -135,7 +135,7 @@ class MuonProcedure:
             lists.apply(descend, (params, updates), (lr, [factor_of(*param.shape) for param in params]))
 
 
-class Muon(ProcedureOptimizer):
+class Muon(ProcedureStep):
     """Takes the arguments of `torch.optim.Muon`. `fused=True` runs its elementwise work as kernels."""
 
     procedure = MuonProcedure

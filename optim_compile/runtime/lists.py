@@ -1,6 +1,6 @@
 """Runs a small function over lists of tensors, eagerly or as one kernel."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +21,7 @@ from .pointer_table import PointerTable
 
 Columns = Sequence[Sequence[Tensor]]
 Function = Callable[..., Any]
+_CALLS_KEPT = 64  # for each function and number of rows
 
 
 class Lists(Protocol):
@@ -107,16 +108,18 @@ class _Call:
 class KernelLists:
     def __init__(self, name: str, options: Options) -> None:
         self._backend, self._fallbacks, self._name = options.backend, Fallbacks(options.strict), name
-        self._calls: dict[tuple[Any, ...], _Call] = {}
+        self._calls: dict[tuple[Any, ...], deque[_Call]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
 
     def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
         count, tensors = len(columns[0]), list(chain(*columns))
         if not count:
             return EagerLists().apply(function, columns, scalars)
-        key = function, count, tensors[0].shape, tuple(isinstance(value, list) for value in scalars)
-        call = self._calls.get(key)
-        if call is None or not call.guard(*tensors):
-            call = self._calls[key] = _Call(function, columns, scalars, self._backend)
+        calls = self._calls[function, count, tuple([isinstance(value, list) for value in scalars])]
+        for call in calls:
+            if call.guard(*tensors):
+                break
+        else:
+            calls.appendleft(call := _Call(function, columns, scalars, self._backend))
         eager = call.eager if call.overlap.passes(tensors) else dict.fromkeys(range(count), OVERLAP)
         for reason in eager.values():
             self._fallbacks.report(f"{self._name}: a tensor of the step", reason)

@@ -12,8 +12,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from ..procedures.flat_vectors import Layout, columns_of
 from ..runtime.lists import Lists
-from .flat_vectors import Layout, columns_of
 from .vector_queue import Numbers, new_queue
 
 _LEAST_CURVATURE = 1e-10

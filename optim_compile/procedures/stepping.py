@@ -4,13 +4,13 @@ from typing import Any, ClassVar, Protocol
 
 from torch.optim import Optimizer
 
-from .managed import Closure, ManagedStep, loss_of, opaque_step
-from .options import unfused
-from .options.ema import refuse_step_on_average
-from .options.settings import StepOptions
-from .runtime.engine import Options
-from .runtime.handle import Runtime
-from .runtime.lists import EagerLists, KernelLists, Lists
+from ..managed import Closure, ManagedStep, loss_of, opaque_step
+from ..options import unfused
+from ..options.ema import refuse_step_on_average
+from ..options.settings import StepOptions
+from ..runtime.engine import Options
+from ..runtime.handle import Runtime
+from ..runtime.lists import EagerLists, KernelLists, Lists
 
 
 class Procedure(Protocol):

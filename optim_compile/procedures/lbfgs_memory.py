@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..procedures.flat_vectors import Layout, Vector
+from ..procedures.inverse_hessian import InverseHessian
 from ..runtime.lists import Lists
-from .flat_vectors import Layout, Vector
-from .inverse_hessian import InverseHessian
 
 _HISTORY_KEYS = ("old_stps", "old_dirs", "ro")
 _KEYS = ("d", "t", "H_diag", "prev_flat_grad", "prev_loss", *_HISTORY_KEYS)
