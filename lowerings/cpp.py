@@ -45,7 +45,7 @@ static void run_loop(const Row table, i64 first, i64 last, i64* starts, int thre
   if (threads == 1) {
     for (i64 number = 0; number < shares; ++number) run_share(number);
   } else {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp parallel for schedule($sharing) num_threads(threads)
     for (i64 number = 0; number < shares; ++number) run_share(number);
   }
 }
@@ -183,6 +183,7 @@ class _LoopPrinter:
     def body(self) -> list[str]:
         loop, names = self.loop, self.names
         lines = [f"const {TYPES[v.dtype]} {names[v]} = {names[v]}_here[i];" for v in loop.borrowed]
+        lines += [f"const auto {names[v]} = {self.element(p)};" for v, p in loop.reloaded.items()]
         lines += assignments(self.program, loop.values, lambda v: f"widen({self.element(int(v.literal))})")
         for position, value in loop.stores.items():
             is_exact = value.op in rounding.OPS and self.program.inputs[position].dtype == torch.bfloat16
@@ -323,6 +324,8 @@ def generate(schedule: Schedule) -> str:
         else "rows",
         # A kernel that only reads goes backwards, so that the one after it starts in the cache.
         share_number="number" if program.stores else "(shares - 1 - number)",
+        # So that each stage finds its elements in the cache of the core that had them last.
+        sharing="static" if cpp_layout.is_batched(schedule) else "dynamic",
         scalar_count=len(program.positions(Kind.SCALAR)),
         result_count=len(program.results),
         numel=table.NUMEL,

@@ -12,7 +12,7 @@ _WIDE_TILE = 256  # as in cpp_library.AXES
 _BLOCK_POINTS = 1 << 14
 _BAND_ROWS = 64
 # All stages run over this many elements before the next are touched, so that later ones hit the cache.
-_BATCH_ELEMENTS = 1 << 18
+_BATCH_ELEMENTS = 1 << 19
 _SPARE_WORDS = 8
 
 DOMAINS = [domain for domain in Domain if domain]

@@ -1,15 +1,19 @@
 """Cuts a program at its reductions into stages, and each stage into a loop for each domain.
 
-A later stage computes again what it needs of the elements, and everything is stored as late as it
-can be. That costs less than writing temporaries, and each loop sees the inputs as they were.
+A later stage computes again what it needs of the elements, which costs less than writing temporaries.
+So a value is stored in the last loop of its domain, unless later loops can do with reading it back.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from .program import Domain, Program, Value
+
+
+def _loads(values: Iterable[Value]) -> set[int]:
+    return {int(value.literal) for value in values if value.op == "load"}
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Loop:
     kept: list[Value]  # written to scratch memory, for wider loops
     values: list[Value] = field(default_factory=list)  # computed at each point
     borrowed: list[Value] = field(default_factory=list)  # read from scratch memory
+    reloaded: dict[Value, int] = field(default_factory=dict)  # from where an earlier loop stored them
     invariants: list[Value] = field(default_factory=list)  # the same for the whole tensor
 
     @property
@@ -32,7 +37,15 @@ class Loop:
     @property
     def operands(self) -> list[int]:
         """The inputs that it reads or writes."""
-        return sorted({int(value.literal) for value in self.values if value.op == "load"} | set(self.stores))
+        return sorted({*self.reads, *self.stores})
+
+    @property
+    def reads(self) -> list[int]:
+        return sorted({*_loads(self.values), *self.reloaded.values()})
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*self.stores.values(), *(value.args[0] for value in self.reductions), *self.kept]
 
     @property
     def constants(self) -> list[Value]:
@@ -73,11 +86,11 @@ class Schedule:
         last = max([0, *self._depth.values()])
         self.stages = [self._stage(number, number == last) for number in range(last + 1)]
 
-    def _within(self, domain: Domain, roots: Iterable[Value]) -> list[Value]:
-        """The roots and what they need, stopping at reductions and at the edge of the domain."""
+    def _within(self, domain: Domain, roots: Iterable[Value], stored: Container[Value] = ()) -> list[Value]:
+        """The roots and what they need, stopping at reductions, stored values and the edge of the domain."""
         needed = set(roots)
         for value in reversed(self.program.values):
-            if value in needed and value.domain is domain and not value.is_reduction:
+            if value in needed and value.domain is domain and not (value.is_reduction or value in stored):
                 needed.update(value.args)
         return [value for value in self.program.values if value in needed]
 
@@ -92,20 +105,52 @@ class Schedule:
         stages = {*reductions, *kept}
         if stores:
             stages.add(max([*stages, *map(self._depth.__getitem__, stores.values())]))
-        loops = [Loop(s, domain, stores if s == max(stages) else {}, reductions[s], kept[s]) for s in stages]
-        for loop in loops:
-            roots = [*loop.stores.values(), *(value.args[0] for value in loop.reductions), *loop.kept]
-            for value in self._within(domain, roots):
-                if value.domain is Domain.TENSOR:
-                    loop.invariants.append(value)
-                elif value.is_reduction:
-                    loop.borrowed.append(value)
-                elif value.domain is domain:
-                    loop.values.append(value)
-                else:
-                    loop.borrowed.append(value)
-                    self._to_keep[value] = min(loop.stage, self._to_keep.get(value, loop.stage))
+        loops = [Loop(stage, domain, {}, reductions[stage], kept[stage]) for stage in sorted(stages)]
+        stored: dict[Value, int] = {}
+        for number, loop in enumerate(loops, 1):
+            loop.stores = self._storable(loop, loops[number:], stores, stored)
+            self._fill(loop, stored)
+            stores = {position: value for position, value in stores.items() if position not in loop.stores}
+            stored |= {value: position for position, value in loop.stores.items()}
         return loops
+
+    def _storable(
+        self, loop: Loop, later: list[Loop], stores: dict[int, Value], stored: dict[Value, int]
+    ) -> dict[int, Value]:
+        """Those that are known, are stored without rounding, and replace what no later loop needs."""
+        if not later:
+            return stores
+        inputs = self.program.inputs
+        early = {
+            position: value
+            for position, value in stores.items()
+            if self._depth[value] <= loop.stage
+            and (value.dtype, value.domain) == (inputs[position].dtype, loop.domain)
+        }
+        while True:
+            roots = [
+                *(root for other in later for root in other.roots),
+                *(stores[p] for p in stores.keys() - early),
+            ]
+            known = {*stored, *early.values()}
+            needed = _loads(v for v in self._within(loop.domain, roots, known) if v not in known)
+            if needed.isdisjoint(early):
+                return early
+            early = {position: value for position, value in early.items() if position not in needed}
+
+    def _fill(self, loop: Loop, stored: dict[Value, int]) -> None:
+        for value in self._within(loop.domain, loop.roots, stored):
+            if value in stored:
+                loop.reloaded[value] = stored[value]
+            elif value.domain is Domain.TENSOR:
+                loop.invariants.append(value)
+            elif value.is_reduction:
+                loop.borrowed.append(value)
+            elif value.domain is loop.domain:
+                loop.values.append(value)
+            else:
+                loop.borrowed.append(value)
+                self._to_keep[value] = min(loop.stage, self._to_keep.get(value, loop.stage))
 
     def _stage(self, number: int, is_last: bool) -> Stage:
         loops = [loop for loop in self.loops if loop.stage == number]

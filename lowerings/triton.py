@@ -212,6 +212,10 @@ class _LoopPrinter:
         }
         return [
             *(f"{self.names[v]} = {cast(f'tl.load({at}{mask})', v.dtype)}" for v, at in borrowed.items()),
+            *(
+                f"{self.names[value]} = {printer.load(position, self.pointer(position, is_whole), mask)}"
+                for value, position in self.loop.reloaded.items()
+            ),
             *assignments(self.program, self.loop.values, read),
         ]
 

@@ -18,26 +18,38 @@ from .spec import GRAD_POSITION, KernelSpec, RuleKernels
 _address_of = Tensor.data_ptr
 
 
+class Members:
+    """What a launch writes. It remembers addresses and metadata, and trusts no object's identity."""
+
+    def __init__(self, spec: KernelSpec, slots: Sequence[Slot], work: Work) -> None:
+        self.selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
+        written = self.selection.written(work)
+        self._guard, self.addresses = core.metadata_guard(written), list(map(_address_of, written))
+        self.groups = [slot.group for slot in slots]
+        # New state reads the second half of the scalar rows, for its first step only.
+        self.first_rows = [slot.group + len(work.groups) * slot.is_new for slot in slots]
+
+    def written(self, work: Work) -> list[Tensor]:
+        """Empty if any has changed or moved."""
+        written = self.selection.written(work)
+        is_same = written and self._guard(*written) and list(map(_address_of, written)) == self.addresses
+        return written if is_same else []
+
+
 class Bucket:
-    """It remembers addresses and metadata but holds no tensor, and trusts no object's identity."""
+    """Between steps it holds no tensor."""
 
     def __init__(self, spec: KernelSpec, kernels: RuleKernels, slots: Sequence[Slot], work: Work) -> None:
         self._unscales, self._rows = spec.unscales, len(slots)
-        self._selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
+        self._members = members = Members(spec, slots, work)
+        written, grads = members.selection.written(work), [slot.grad for slot in slots]
+        self._grad_guard, self._grad_sizes = core.metadata_guard(grads), list(map(memory.range_size, grads))
+        self._has_new_state = members.first_rows != members.groups
 
-        written, grads = self._selection.written(work), [slot.grad for slot in slots]
-        self._written_guard, self._grad_guard = core.metadata_guard(written), core.metadata_guard(grads)
-        self._written_addresses = list(map(_address_of, written))
-        self._grad_sizes = list(map(memory.range_size, grads))
-        self._groups = [slot.group for slot in slots]
-
-        # New state reads the second half of the scalar rows, for this step only.
-        scalar_rows = [slot.group + len(work.groups) * slot.is_new for slot in slots]
-        self._has_new_state = scalar_rows != self._groups
         params = [slot.param for slot in slots]
         shapes = list(map(kernels.update.shape_of, params))
-        self._table = PointerTable(shapes, scalar_rows, 1 + len(written) // self._rows)
-        self._table.point_at(self._written_addresses, GRAD_POSITION + 1)
+        self._table = PointerTable(shapes, members.first_rows, 1 + len(written) // self._rows)
+        self._table.point_at(members.addresses, GRAD_POSITION + 1)
         self._launch = kernels.update.bind(self._table.words, shapes)
         self._totals = {
             name: kernel.bind(self._table.words, list(map(kernel.shape_of, params)))
@@ -52,12 +64,9 @@ class Bucket:
 
     def refresh(self, work: Work, written_memory: memory.WrittenMemory) -> bool:
         """Points the table at this step's gradients. False if anything else has changed."""
-        written = self._selection.written(work)
-        if not written:
+        if not (written := self._members.written(work)):
             return False
-        if not self._written_guard(*written) or list(map(_address_of, written)) != self._written_addresses:
-            return False
-        grads, present = self._selection.pick(work.grads), None
+        grads, present = self._members.selection.pick(work.grads), None
         if not self._grad_guard(*grads):
             present = [grad is not None for grad in grads]
             grads = [param.detach() if grad is None else grad for param, grad in zip(written, grads)]
@@ -109,5 +118,5 @@ class Bucket:
             core.bump_versions(written)
             self._launch(scalars, found_inf)
         if self._has_new_state:
-            self._table.fill(layout.SCALAR_ROW, self._groups)
+            self._table.fill(layout.SCALAR_ROW, self._members.groups)
             self._has_new_state = False

@@ -74,7 +74,7 @@ def _grad_spans(work: Work, slots: Sequence[Slot]) -> list[memory.Span]:
 
 
 class Plan:
-    """Dense gradients go in buckets that last. Other parameters are *loose*: checked anew at each step."""
+    """Buckets last from step to step. Parameters that run eagerly are checked anew each time."""
 
     def __init__(self, variants: list[Variant], backend: str | None) -> None:
         self._variants, self._backend = variants, backend
@@ -117,9 +117,9 @@ class Plan:
 
         starts_state, undo = any(slot.pending for slot in active), commit(work, active)
         try:
-            loose = self._build_buckets(work, slots)
+            eager = self._build_buckets(work, slots)
             # A skipped step must not start any state, so only such a step waits for a flag on a device.
-            if self._run(work, loose, has_new_state=True, waits=starts_state) or not starts_state:
+            if self._run(work, eager, has_new_state=True, waits=starts_state) or not starts_state:
                 return True
         except Exception:
             undo()
@@ -132,24 +132,24 @@ class Plan:
         return {spec for spec in self.placements.values() if isinstance(spec, KernelSpec)}
 
     def _build_buckets(self, work: Work, slots: list[Slot]) -> list[Slot]:
-        """Returns the loose slots."""
-        by_spec, loose = defaultdict(list), []
+        """Returns the slots that are left to run eagerly."""
+        by_spec, eager = defaultdict(list), []
         for slot in slots:
             spec = self.placements[slot.index]
             if isinstance(spec, KernelSpec):
                 self._move_counters(slot, spec.device)
-            if isinstance(spec, KernelSpec) and not spec.is_sparse:
                 by_spec[spec].append(slot)
             elif work.grads[slot.index] is not None:
-                loose.append(slot)
-        self._buckets = [
-            Bucket(spec, self._kernels_of(spec), members, work) for spec, members in by_spec.items()
+                eager.append(slot)
+        self._buckets: list[Bucket | SparseBucket] = [
+            (SparseBucket if spec.is_sparse else Bucket)(spec, self._kernels_of(spec), members, work)
+            for spec, members in by_spec.items()
         ]
         self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
-        self._loose = {slot.index: self._addresses(work, slot) for slot in loose}
-        planned = {slot.index for members in by_spec.values() for slot in members} | self._loose.keys()
+        self._eager = {slot.index: self._addresses(work, slot) for slot in eager}
+        planned = {slot.index for members in by_spec.values() for slot in members} | self._eager.keys()
         self._idle = [index for index in range(len(work.params)) if index not in planned]
-        return loose
+        return eager
 
     def _kernels_of(self, spec: KernelSpec) -> RuleKernels:
         return cast(RuleKernels, self._kernels[spec])
@@ -163,15 +163,15 @@ class Plan:
     def _addresses(self, work: Work, slot: Slot) -> tuple[Any, ...]:
         return _written_spans(slot), _grad_spans(work, [slot]) if slot.index in self._overlapping else None
 
-    def _are_as_planned(self, work: Work, loose: list[Slot]) -> bool:
+    def _are_as_planned(self, work: Work, eager: list[Slot]) -> bool:
         """Whether these are still where they were, and so still apart from what the buckets touch."""
-        for slot in loose:
+        for slot in eager:
             placement = self._placement(slot, obstacle(work, slot, self._backend))
             if slot.pending or placement != self.placements[slot.index]:
                 return False
-            if self._addresses(work, slot) != self._loose[slot.index]:
+            if self._addresses(work, slot) != self._eager[slot.index]:
                 return False
-        spans = _grad_spans(work, [slot for slot in loose if slot.index not in self._overlapping])
+        spans = _grad_spans(work, [slot for slot in eager if slot.index not in self._overlapping])
         return self._written_memory.avoids([s.start for s in spans], [s.end - s.start for s in spans])
 
     def next_step(self, variants: list[Variant], work: Work) -> bool:
@@ -187,31 +187,20 @@ class Plan:
         for bucket in self._buckets:
             if not bucket.refresh(work, self._written_memory):
                 return False
-        loose = gather(work, variants, self._loose) if self._loose else []
-        if loose and not self._are_as_planned(work, loose):
+        eager = gather(work, variants, self._eager) if self._eager else []
+        if eager and not self._are_as_planned(work, eager):
             return False
         if self._unscales:  # gradients are written too, so they must not overlap each other
             spans = [span for bucket in self._buckets for span in bucket.grad_spans()]
-            if memory.overlapping_owners(spans + _grad_spans(work, loose)):
+            if memory.overlapping_owners(spans + _grad_spans(work, eager)):
                 return False
-        self._run(work, loose, has_new_state=False, waits=False)
+        self._run(work, eager, has_new_state=False, waits=False)
         return True
 
-    def _run(self, work: Work, loose: list[Slot], has_new_state: bool, waits: bool) -> bool:
+    def _run(self, work: Work, eager: list[Slot], has_new_state: bool, waits: bool) -> bool:
         """False if the step is known to be skipped. Whatever can refuse it comes before any launch."""
-        buckets: Sequence[Bucket | SparseBucket] = self._buckets
-        eager: list[Slot] = []
-        if loose:
-            sparse: dict[KernelSpec, list[Slot]] = defaultdict(list)
-            for slot in loose:
-                spec = self.placements[slot.index]
-                (eager if isinstance(spec, str) else sparse[spec]).append(slot)
-            buckets = [
-                *buckets,
-                *(SparseBucket(self._kernels_of(s), slots, work) for s, slots in sparse.items()),
-            ]
         if work.rule.totals:
-            take_totals(work, lambda name: self._parts(work, name, buckets, eager, has_new_state))
+            take_totals(work, lambda name: self._parts(work, name, eager, has_new_state))
         scalars = scalar_rows(work, has_new_state)
         if work.found_inf is not None and work.must_skip(waits or bool(eager)):
             for bucket in self._buckets:
@@ -221,20 +210,13 @@ class Plan:
             with torch.no_grad():
                 update_slots(work, eager)
         found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
-        for launched in buckets:
-            launched.launch(scalars, found_inf)
+        for bucket in self._buckets:
+            bucket.launch(scalars, found_inf)
         return True
 
-    @staticmethod
-    def _parts(
-        work: Work,
-        name: str,
-        buckets: Sequence[Bucket | SparseBucket],
-        eager: list[Slot],
-        has_new_state: bool,
-    ) -> list[Part]:
+    def _parts(self, work: Work, name: str, eager: list[Slot], has_new_state: bool) -> list[Part]:
         scalars = scalar_rows(work, has_new_state)
-        parts = [bucket.total(name, scalars) for bucket in buckets]
+        parts = [bucket.total(name, scalars) for bucket in self._buckets]
         if eager:
             with torch.no_grad():
                 parts += total_of_slots(work, eager, name)
