@@ -55,6 +55,9 @@ bench: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/traced_step.py
+	$(BIN)/python benchmarks/whole_update.py
+	$(BIN)/python benchmarks/procedures.py
+	$(BIN)/python benchmarks/narrow_training.py
 
 sweep: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sweep.py
