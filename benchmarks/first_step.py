@@ -10,9 +10,9 @@ import tempfile
 import time
 
 import torch
-from parameter_sets import shapes_of
 
 import optim_compile as oc
+from optim_compile.measuring.parameter_sets import shapes_of
 
 WAYS = {
     "stock torch.compile": lambda params: torch.compile(torch.optim.AdamW(params, foreach=True).step),

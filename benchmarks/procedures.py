@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 
 import torch
-from parameter_sets import shapes_of
 from torch.nn import Parameter
 
 import optim_compile as oc
+from optim_compile.measuring.parameter_sets import shapes_of
 
-TRANSFORMER = [*[(256, 256)] * 4, (1024, 256), (256, 1024)] * 6
+TRANSFORMER = shapes_of("matrices")
 # A vector of GPT-2 takes half a gigabyte, and a contender holds about a dozen besides its history.
 HISTORIES = [("rl", 10), ("rl", 100), ("mobilenet", 20), ("resnet50", 10), ("gpt2", 2)]
 ITERATIONS = 4

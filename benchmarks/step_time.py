@@ -2,15 +2,14 @@
 
 import argparse
 import inspect
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
-from memory_floor import floor_of
-from parameter_sets import SETS, shapes_of
 
 import optim_compile as oc
+from optim_compile.measuring import timing
+from optim_compile.measuring.floor import floor_of, traffic_of
+from optim_compile.measuring.parameter_sets import SETS, shapes_of
 
 NAMES = [
     "SGD",
@@ -26,7 +25,6 @@ NAMES = [
     "ASGD",
 ]
 OPTIONS = {"SGD": {"momentum": 0.9}}
-BLOCK_SECONDS = 0.02
 
 
 class Parameters:
@@ -56,13 +54,10 @@ def contenders(name: str, data: Parameters, groups: list[str]) -> dict[str, Call
     if "kernel" in groups:
         if "fused" in inspect.signature(stock).parameters:
             steps["torch fused"] = make(stock, fused=True).step
-        compiled, floors = oc.compile(make(stock), strict=True), {}
+        compiled = oc.compile(make(stock), strict=True)
         compiled.step()
-        for _ in range(2):
-            data.swap()
-            floors[data.turn] = floor_of(compiled)
         steps |= {
-            "floor": lambda: floors[data.turn](),
+            "floor": floor_of(traffic_of(compiled), torch.device("cpu")),
             "compile": compiled.step,
             "fused": make(ours, fused=True).step,
         }
@@ -73,22 +68,10 @@ def contenders(name: str, data: Parameters, groups: list[str]) -> dict[str, Call
 
 
 def medians(steps: dict[str, Callable[[], object]], data: Parameters, rounds: int) -> dict[str, float]:
-    """Each round gives every contender one untimed step, to own the caches, and then a short block."""
-    samples: dict[str, list[float]] = {label: [] for label in steps}
     for step in [*steps.values()] * 3:
         data.swap()
         step()
-    for _ in range(rounds):
-        for label, step in steps.items():
-            step()
-            spent = 0.0
-            while spent < BLOCK_SECONDS:
-                data.swap()
-                start = time.perf_counter()
-                step()
-                samples[label].append(time.perf_counter() - start)
-                spent += samples[label][-1]
-    return {label: statistics.median(times) for label, times in samples.items()}
+    return timing.medians(steps, torch.device("cpu"), rounds, before_each=data.swap)
 
 
 def row(times: dict[str, float]) -> dict[str, str]:

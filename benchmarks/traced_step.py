@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import timm.optim
 import torch
-from memory_floor import floor_of
 from step_time import Parameters, medians
 
 import optim_compile as oc
+from optim_compile.measuring.floor import floor_of, traffic_of
 
 WAYS = {
     "stock": lambda optimizer: torch.compile(optimizer.step),
@@ -58,11 +58,7 @@ def step_times(name: str) -> dict[str, float]:
     }
     for _ in range(8):
         steps["ours"]()
-    floors = {}
-    for _ in range(2):
-        data.swap()
-        floors[data.turn] = floor_of(ours)
-    return medians(steps | {"floor": lambda: floors[data.turn]()}, data, rounds=15)
+    return medians(steps | {"floor": floor_of(traffic_of(ours), torch.device("cpu"))}, data, rounds=15)
 
 
 def main() -> None:

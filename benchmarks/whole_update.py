@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from parameter_sets import SETS
 from step_time import Parameters, medians
 
 import optim_compile as oc
+from optim_compile.measuring.parameter_sets import SETS
 
 Steps = dict[str, Callable[[], object]]
 MAX_NORM, DECAY = 1.0, 0.999

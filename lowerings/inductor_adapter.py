@@ -11,7 +11,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V, ops
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .program import ACROSS, DOWN, STACK, LoweringError, Value
@@ -34,6 +34,16 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
     """Returns `function` as a graph of decomposed ATen ops that mutates nothing."""
     functional = torch.func.functionalize(function, remove="mutations_and_views")
     return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
+
+
+def name_last_node(name: str, assignment: object = None) -> None:
+    """While tracing. Of the nodes in a row that lead to one assignment, only the last keeps the name."""
+    mode: Any = get_proxy_mode()
+    node = next(reversed(mode.tracer.graph.nodes))
+    for earlier in node.all_input_nodes:
+        if assignment is not None and earlier.meta.get("variable") == (name, assignment):
+            del earlier.meta["variable"]
+    node.meta.setdefault("variable", (name, assignment))
 
 
 def _as_pointwise(value: Any, example: torch.Tensor) -> Any:
@@ -97,6 +107,8 @@ def lower(module: torch.fx.GraphModule, arguments: Sequence[Value], recorder: Re
         for node in module.graph.nodes:
             if node.op == "call_function":
                 known[node] = _lower_node(node, known, recorder)
+                if "variable" in node.meta:
+                    recorder.labels.setdefault(known[node], node.meta["variable"][0])
             elif node.op == "get_attr":
                 raise LoweringError("it uses a tensor that is neither a parameter, a gradient nor state")
     results: Any = module.graph.output_node().args[0]

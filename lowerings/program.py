@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from functools import cached_property
 
@@ -90,6 +90,7 @@ class Program:
     values: tuple[Value, ...]  # each after its arguments
     stores: dict[int, Value]  # by input position
     results: tuple[Value, ...] = ()  # one number for each tensor, handed back to the caller
+    labels: dict[Value, str] = field(default_factory=dict)  # the variables that held some of the values
 
     def positions(self, *kinds: Kind) -> list[int]:
         return [position for position, item in enumerate(self.inputs) if item.kind in kinds]
@@ -122,12 +123,18 @@ class Program:
         ) or any(self.inputs[position].kind in (Kind.ROWS, Kind.COLUMNS) for position in self.stores)
 
     def identifier(self, position: int) -> str:
-        """An input's name, made safe for source code."""
-        return f"{re.sub(r'[^A-Za-z0-9]+', '_', self.inputs[position].name).lstrip('0123456789_')}_{position}"
+        return _identifier(self.inputs[position].name, position)
 
     @cached_property
     def names(self) -> dict[Value, str]:
-        return {
-            value: self.identifier(int(value.literal)) if value.op == "load" else f"t{index}"
-            for index, value in enumerate(self.values)
-        }
+        labels = {value: f"new_{self.inputs[p].name}" for p, value in self.stores.items()} | self.labels
+        names = {}
+        for number, value in enumerate(self.values):  # the loads come first, in the order of the inputs
+            label = self.inputs[number].name if value.op == "load" else labels.get(value)
+            names[value] = f"t{number}" if label is None else _identifier(label, number)
+        return names
+
+
+def _identifier(name: str, number: int) -> str:
+    """Safe for source code, and told apart from its keywords and from others by the number."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', name).lstrip('0123456789_') or 'value'}_{number}"

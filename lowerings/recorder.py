@@ -16,6 +16,7 @@ _DTYPES = (torch.bool, torch.int64, torch.uint32, torch.float32, torch.float64)
 class Recorder:
     def __init__(self) -> None:
         self._values: dict[tuple[Any, ...], Value] = {}
+        self.labels: dict[Value, str] = {}
 
     @property
     def values(self) -> tuple[Value, ...]:

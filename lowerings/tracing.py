@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import inductor_adapter, reductions
+from . import inductor_adapter, naming, reductions
 from .program import Input, Kind, LoweringError, Program
 from .recorder import Recorder
 
@@ -16,6 +16,10 @@ _SHAPE_QUERIES = {"shape", "ndim", "size", "dim", "ndimension", "numel", "neleme
 class _AnyShape(TorchFunctionMode):
     """The traced shape is made up, so nothing may bake it in: neither a query nor a mean."""
 
+    def __init__(self, reads_names: bool) -> None:
+        super().__init__()
+        self._reads_names = reads_names
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(
             getattr(func, "__self__", func) if func.__name__ == "__get__" else func, "__name__", ""
@@ -23,24 +27,30 @@ class _AnyShape(TorchFunctionMode):
         if name in _SHAPE_QUERIES:
             raise LoweringError("it reads a tensor's shape")
         try:
-            return reductions.BY_NAME.get(name, func)(*args, **(kwargs or {}))
+            result = reductions.BY_NAME.get(name, func)(*args, **(kwargs or {}))
         except TypeError as error:
             raise LoweringError(f"it calls `{name}` in a form that is not known here: {error}") from error
+        if self._reads_names and isinstance(result, torch.Tensor) and (found := naming.assignment()):
+            inductor_adapter.name_last_node(*found)
+        return result
 
 
 Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @inductor_adapter.outside_user_modes()
-def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
-    """`update` takes a tensor for each input. It returns what each holds afterwards, then any results."""
+def lower_update(update: Update, inputs: Sequence[Input], reads_names: bool = True) -> Program:
+    """`update` takes a tensor for each input. It returns what each holds afterwards, then any results.
+
+    With `reads_names`, values are named after the variables of its code.
+    """
     examples = [
         torch.ones(item.domain.traced_shape, dtype=item.compute_dtype, device="cpu") for item in inputs
     ]
 
     def on_copies(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         copies = [tensor.clone() for tensor in tensors]
-        with _AnyShape():
+        with _AnyShape(reads_names):
             return update(copies)
 
     try:
@@ -51,7 +61,7 @@ def lower_update(update: Update, inputs: Sequence[Input]) -> Program:
     loads = [recorder.record_load(item, position) for position, item in enumerate(inputs)]
     outputs = inductor_adapter.lower(module, loads, recorder)
     stores = {position: new for position, (old, new) in enumerate(zip(loads, outputs)) if new is not old}
-    program = Program(tuple(inputs), recorder.values, stores, tuple(outputs[len(inputs) :]))
+    program = Program(tuple(inputs), recorder.values, stores, tuple(outputs[len(inputs) :]), recorder.labels)
     _check(program)
     return program
 

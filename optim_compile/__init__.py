@@ -7,6 +7,7 @@ from .errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
     from .compiling import compile
+    from .explaining.run import explain
     from .installing import install, uninstall
     from .managed import set_options
     from .optimizers import (
@@ -62,6 +63,7 @@ __all__ = [
     "compile",
     "ema_state_dict",
     "ema_weights",
+    "explain",
     "install",
     "mean_square",
     "set_options",
@@ -73,6 +75,7 @@ _MODULES = {
     "compile": "compiling",
     "RuleOptimizer": "optimizers.base",
     **dict.fromkeys(("install", "uninstall"), "installing"),
+    "explain": "explaining.run",
     "set_options": "managed",
     **dict.fromkeys(("ema_state_dict", "ema_weights"), "options.ema"),
     **dict.fromkeys(("Buffer", "Counter", "Rule"), "rule"),

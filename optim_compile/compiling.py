@@ -111,10 +111,9 @@ def compile(
         raise ValueError(f"backend must be one of {sorted(BACKENDS)} or None, not {backend!r}")
     base = vars(type(optimizer)).get("_uncompiled", type(optimizer))
     step_options = getattr(optimizer, "_step_options", NO_OPTIONS).changed(options)
-    own_step = vars(optimizer).get("step")
     if getattr(optimizer, "defaults", {}).get("differentiable"):
         reason = "a kernel cannot be differentiated, and it has differentiable=True"
-    elif own_step is not None and not _is_only_scheduler_wrapper(own_step, type(optimizer)):
+    elif has_foreign_step(optimizer):
         reason = "something has replaced `step` on this instance; compile it before that"
     else:
         _change_class(optimizer, _compiled_class(base, Options(strict, backend, step_options)))
@@ -128,7 +127,9 @@ def compile(
     return optimizer
 
 
-def _is_only_scheduler_wrapper(step: Any, cls: type[Optimizer]) -> bool:
-    return core.is_scheduler_wrapper(step) and core.without_hooks(step.__wrapped__) is core.without_hooks(
-        cls.step
-    )
+def has_foreign_step(optimizer: Optimizer) -> bool:
+    """Whether something other than a scheduler has replaced `step` on the instance."""
+    step = vars(optimizer).get("step")
+    if step is None or not core.is_scheduler_wrapper(step):
+        return step is not None
+    return core.without_hooks(step.__wrapped__) is not core.without_hooks(type(optimizer).step)

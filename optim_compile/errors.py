@@ -11,3 +11,7 @@ class FallbackError(RuntimeError):
 
 class KernelUnavailable(Exception):
     """A kernel cannot be built or loaded here. The message says why."""
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".removesuffix(": ")

@@ -1,7 +1,8 @@
 """Private APIs of eager torch. Nothing here imports Dynamo, Inductor or Triton."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -54,6 +55,32 @@ def has_plain_storage(tensor: Tensor) -> bool:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor that need not be coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    values = sparse_parts(tensor)[1] if tensor.is_sparse else tensor
+    return values.numel() * values.element_size()
+
+
+@contextmanager
+def global_step_hooks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    with _base.register_optimizer_step_pre_hook(before), _base.register_optimizer_step_post_hook(after):
+        yield
+
+
+@contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    saved = [
+        (hooks, dict(hooks))
+        for hooks in (_base._global_optimizer_pre_hooks, _base._global_optimizer_post_hooks)
+    ]
+    try:
+        for hooks, _ in saved:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, before in saved:
+            hooks.update(before)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

@@ -1,13 +1,14 @@
 """Private APIs of Dynamo. Importing this imports Dynamo, as constructing any torch optimizer does."""
 
+import re
 from collections.abc import Callable
 from itertools import count
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import config
-from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch._dynamo.variables.builder import VariableBuilder
@@ -77,14 +78,27 @@ def is_wrapped_output(node: torch.fx.Node) -> bool:
     return node.target is torch.scalar_tensor and (node.meta.get("stack_trace") or "").count('File "') == 1
 
 
-def describe_failure(error: BaseException) -> str:
-    if isinstance(error, BackendCompilerFailed):
-        return str(error.inner_exception)
-    frames = getattr(error, "real_stack", None)
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return (
-        f"Dynamo cannot trace it{place}: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
-    )
+class Break(NamedTuple):
+    """Why Dynamo stopped. It holds no frame, and so no tensor."""
+
+    kind: str
+    explanation: str
+    frames: list[tuple[str, int]]  # the user's, from the outermost
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Break":
+        message = str(error).strip() or type(error).__name__
+        kind = message.partition("\n")[0].removeprefix(
+            "Consider annotating your code using torch._check*(). "
+        )
+        explanation = re.search(r"Explanation: (.*)", message)
+        frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
+        return cls(kind.partition(" (unhinted")[0], explanation[1] if explanation else "", frames, message)
+
+    def __str__(self) -> str:
+        place = " at {}:{}".format(*self.frames[-1]) if self.frames else ""
+        return f"Dynamo cannot trace it{place}: {self.kind}"
 
 
 class Trace:

@@ -1,7 +1,7 @@
 """Makes the launches of stock Inductor visible to `count_launches`. Uses private torch APIs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from ..runtime.backend import LAUNCH_RANGES, profiled
 
@@ -35,6 +36,15 @@ def recorded_cpp() -> Iterator[None]:
 
     with _own_modules(), patch.object(CppPythonBindingsCodeCache, "load_pybinding_async", load_recorded):
         yield
+
+
+def recorded_gpu_launches() -> AbstractContextManager[Any]:
+    run = CachingAutotuner.run
+
+    def run_recorded(*args: Any, **kwargs: Any) -> Any:
+        return profiled(LAUNCH_RANGES["triton"], partial(run, *args, **kwargs))
+
+    return patch.object(CachingAutotuner, "run", run_recorded)
 
 
 @contextmanager

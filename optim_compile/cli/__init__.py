@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ..harness.counts import TableError
-from . import baseline, check
+from . import baseline, check, explain
 from .arguments import UsageError
 
 
@@ -14,12 +14,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="optim-compile", description="Compiles and checks PyTorch optimizers."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (check, baseline):
+    for module in (explain, check, baseline):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if "--" in words and words[0] == "explain" else len(words)
+    args = parser.parse_args(words[:cut])
+    args.script_arguments = words[cut + 1 :]
     try:
         return args.run(args)
     except (UsageError, TableError) as error:

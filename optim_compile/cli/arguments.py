@@ -5,12 +5,15 @@ import ast
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ..errors import first_line
+
 STANDARD_OUTPUT = "-"
+DTYPES = ["float64", "float32", "bfloat16", "float16"]
 
 
 class UsageError(Exception):
@@ -54,10 +57,17 @@ def optimizer_class(reference: str) -> Any:
     try:
         found = pkgutil.resolve_name(reference)
     except Exception as error:  # importing runs the user's code
-        raise UsageError(f"cannot import {reference}: {type(error).__name__}: {error}") from error
+        raise UsageError(f"cannot import {reference}: {first_line(error)}") from error
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise UsageError(f"{reference} is not an Optimizer class; write it as pkg.mod:Class")
     return found
+
+
+def constructed(what: str, construct: Callable[[], Any]) -> Any:
+    try:
+        return construct()
+    except Exception as error:  # the user's constructor, or their arguments
+        raise UsageError(f"cannot construct {what}: {first_line(error)}") from error
 
 
 def require_writable(destination: str | Path | None) -> None:

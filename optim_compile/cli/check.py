@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from ..harness import counts
 from .arguments import (
+    DTYPES,
     STANDARD_OUTPUT,
     UsageError,
     add_filter,
+    constructed,
     emit,
     keyword,
     matches,
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_filter(parser)
     add = parser.add_argument
     add("--backend", choices=counts.BACKENDS, action="append", help="default: both")
-    add("--dtype", choices=["float64", "float32", "bfloat16", "float16"], default="float32")
+    add("--dtype", choices=DTYPES, default="float32")
     add("--counts", type=Path, metavar="FILE", help="the table of expected launches")
     add("--update", action="store_true", help="write the measured launches to the table")
     add(
@@ -65,10 +67,7 @@ def _configs(args: argparse.Namespace) -> list["Config"]:
     configs = []
     for reference in dict.fromkeys(args.optimizer):
         own = configs_for(optimizer_class(reference), fixed=dict(args.arg))
-        try:
-            own[0].construct_once()
-        except Exception as error:  # the user's constructor
-            raise UsageError(f"cannot construct {reference}: {type(error).__name__}: {error}") from error
+        constructed(reference, own[0].construct_once)
         configs += own
     if len({config.name for config in configs}) < len(configs):
         raise UsageError("two --optimizer classes have the same name; check them with a table each")

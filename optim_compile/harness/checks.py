@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..adapters import dynamo, stock_inductor
 from ..compiling import compile, rule_of
-from ..errors import FallbackWarning
+from ..errors import FallbackWarning, first_line
 from ..reroll.stepping import TracedStep
 from ..stepping import RuleStep
 from .configs import Config
@@ -144,7 +144,7 @@ class ConfigCheck:
             try:
                 (self._plain_torch_compile if self._stock else self._ours)(result)
             except Exception as error:  # one config's crash must not hide the others
-                result.problems.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+                result.problems.append(first_line(error))
         result.fallbacks = [str(warning.message) for warning in caught]
         result.seconds = time.perf_counter() - start
         return result

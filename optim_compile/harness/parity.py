@@ -15,16 +15,31 @@ TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-3, to
 EAGER_ERROR_FACTOR = 4
 
 
+def _as_wide_tensor(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    is_inexact = value.is_floating_point() or value.is_complex()
+    return (
+        value.detach()
+        .to_dense()
+        .to(torch.promote_types(value.dtype, torch.float32) if is_inexact else torch.float64)
+    )
+
+
 def relative_error(actual: Any, expected: Any) -> float:
     if isinstance(actual, str) or isinstance(expected, str):
         return 0.0 if actual == expected else math.inf
-    got, want = (torch.as_tensor(value, dtype=torch.complex128) for value in (actual, expected))
+    got, want = map(_as_wide_tensor, (actual, expected))
     if got.shape != want.shape:
         return math.inf
+    if got.numel() and 0 < (scale := want.abs().max()) < math.inf:
+        error = ((got - want).abs().max() / scale).item()
+        if math.isfinite(error):  # the usual case, in few passes
+            return error
     differs = (got != want) & ~(got.isnan() & want.isnan())
     if not differs.any():
         return 0.0
-    scale = want.abs().nan_to_num(0, 0).max().clamp_min(1e-300)
+    scale = want.abs().nan_to_num(0, 0).max().double().clamp_min(1e-300)
     return ((got - want)[differs].abs().nan_to_num(math.inf, math.inf).max() / scale).item()
 
 

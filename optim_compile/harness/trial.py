@@ -43,11 +43,13 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def _seeded(seed: int, device: str) -> Iterator[None]:
+def seeded(seed: int, device: str) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     try:
         with torch.random.fork_rng([] if device == "cpu" else None):
-            for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            # `torch.manual_seed` would seed the cards too, whose state was not saved.
+            seed_torch = torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed
+            for set_seed in (random.seed, numpy.random.seed, seed_torch):
                 set_seed(seed)
             yield
     finally:
@@ -73,7 +75,7 @@ class Trial:
     def _context(self) -> Iterator[None]:
         """Counters follow the default dtype, and some optimizers draw random numbers."""
         counter_dtype = torch.float64 if self._dtype == torch.float64 else torch.float32
-        with _default_dtype(counter_dtype), _seeded(self._steps, self._problem.device):
+        with _default_dtype(counter_dtype), seeded(self._steps, self._problem.device):
             yield
 
     def _draw(self, shape: Sequence[int], least: float) -> Tensor:

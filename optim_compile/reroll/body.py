@@ -1,5 +1,7 @@
 """A strand with its tensors and numbers taken out. Strands with equal bodies share a kernel."""
 
+import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,13 +37,22 @@ class Instruction(NamedTuple):
     fills: Domain | None  # which it spreads its value over, if its arguments do not span that
 
 
-class Body(NamedTuple):
+@dataclass(frozen=True)
+class Body:
     """The first registers are its inputs."""
 
     inputs: tuple[Input, ...]
     instructions: tuple[Instruction, ...]
+    # The variable that each instruction's result had in the step. They are no part of what it computes.
+    labels: tuple[str | None, ...] = field(compare=False, repr=False)
+
+    @property
+    def title(self) -> str:
+        return f"{len(self.instructions)} traced op{'s' * (len(self.instructions) != 1)}"
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        from ..lowerings.inductor_adapter import name_last_node
+
         # A scalar stays a float64, as a Python number is. A counter is what it is in eager.
         registers = {
             number: _rounded(tensor, item.dtype) if item.kind is Kind.COUNTER else tensor
@@ -51,12 +62,14 @@ class Body(NamedTuple):
         def read(value: Any) -> Any:
             return registers[value.number] if isinstance(value, Register) else value
 
-        for name, args, kwargs, result, dtype, fills in self.instructions:
+        for (name, args, kwargs, result, dtype, fills), label in zip(self.instructions, self.labels):
             with PolyfillMode():
                 value = _FUNCTIONS[name](*map(read, args), **{key: read(item) for key, item in kwargs})
             if fills:
                 value = torch.zeros(fills.traced_shape, dtype=value.dtype, device="cpu").copy_(value)
             registers[result.number] = _rounded(value, dtype)
+            if label:
+                name_last_node(label)
         return [registers[number] for number in range(len(tensors))]
 
     @core.never_traced
@@ -64,7 +77,7 @@ class Body(NamedTuple):
         from ..lowerings.tracing import lower_update
 
         try:
-            return lower_update(self.run, self.inputs)
+            return lower_update(self.run, self.inputs, reads_names=False)
         except (TypeError, KeyError) as error:
             raise LoweringError(f"it calls an op in a form that is not known here: {error}") from error
 
@@ -72,6 +85,15 @@ class Body(NamedTuple):
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     """After every op, as in eager: Kahan summation, for one, depends on it."""
     return value.to(dtype).float() if dtype.itemsize == 2 else value.to(dtype)
+
+
+def _variable(node: Node) -> str | None:
+    """Dynamo names a node after the variable that it is assigned to, and otherwise after its op."""
+    name, op = (
+        re.sub(r"[_\d]+$", "", text)
+        for text in (node.name, str(getattr(node.target, "__name__", node.target)))
+    )
+    return None if name.strip("_") == op.strip("_") else name
 
 
 def body_of(strand: Strand) -> tuple[Body, list[Any]]:
@@ -103,4 +125,5 @@ def body_of(strand: Strand) -> tuple[Body, list[Any]]:
         fills = domain if op.reduces or domain not in map(strand.domain_of, op.reads) else None
         instructions.append(Instruction(name, encoded, keywords, encode(result), result.example.dtype, fills))
     inputs = [Input("tensor", _KINDS[strand.domain_of(cell)], cell.example.dtype) for cell in strand.operands]
-    return Body((*inputs, *[Input("scalar", Kind.SCALAR)] * len(scalars)), tuple(instructions)), scalars
+    inputs += [Input("scalar", Kind.SCALAR)] * len(scalars)
+    return Body(tuple(inputs), tuple(instructions), tuple(_variable(op.node) for op in strand.ops)), scalars

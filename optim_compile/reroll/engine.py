@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..errors import FallbackError, FallbackWarning
 from ..polyfills.dynamo_adapter import scalar_maths
 from ..runtime.engine import Options
 from ..runtime.handle import Runtime
+from ..runtime.observing import OBSERVER
 from .graph_runner import GraphRunner
 
 # One to create state, two to learn which numbers vary, and a few for the step's own branches.
@@ -82,8 +84,13 @@ class TracingEngine(Runtime):
         self._compiled = dynamo.compile_whole(_call_step, self._backend)
         self.graphs = 0
         self.reason: str | None = None  # why some or all of the step runs eagerly
-        self._is_eager = self._has_started = self._has_kernels = False
+        self.first_break: dynamo.Break | None = None
+        self.is_eager = self._has_started = self._has_kernels = False
         self._closure_grad_mode: bool | None = None
+
+    @property
+    def keeps_recompiling(self) -> bool:
+        return self.graphs > MOST_GRAPHS
 
     def _report(self, extent: str, reason: str) -> None:
         message = f"{self._name}: {extent} runs eagerly: {reason}"
@@ -95,8 +102,8 @@ class TracingEngine(Runtime):
 
     def _backend(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
-        if self.graphs > MOST_GRAPHS:
-            raise _GiveUp(f"it keeps recompiling ({MOST_GRAPHS} graphs so far)")
+        if self.keeps_recompiling:
+            raise _GiveUp
         runners: list[GraphRunner] = []
 
         def run(*inputs: Any) -> Any:
@@ -111,8 +118,10 @@ class TracingEngine(Runtime):
             elif runner.obstacle and runner.obstacle != self.reason:
                 self._report("part of the step" if runner.has_kernels else "the step", runner.obstacle)
             # Settled, with nothing to fuse: the step as written is quicker than its graph.
-            self._is_eager = is_reused and bool(runner.obstacle) and not self._has_kernels
-            return runner.run(inputs, can_launch, self._start)
+            self.is_eager = is_reused and bool(runner.obstacle) and not self._has_kernels
+            observer = OBSERVER.get()
+            with nullcontext() if observer is None else observer.running(runner, inputs):
+                return runner.run(inputs, can_launch, self._start)
 
         return run
 
@@ -125,14 +134,14 @@ class TracingEngine(Runtime):
             result = self._step(optimizer, watch.closure, **kwargs)
         self._closure_grad_mode = watch.calls[0] if len(watch.calls) == 1 else None
         if self._closure_grad_mode is None:
-            self._is_eager = True
+            self.is_eager = True
             self._report("the step", "it does not simply call its closure once, at the start")
         return result
 
     def step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_eager and self._options.strict:
+        if self.is_eager and self._options.strict:
             raise FallbackError(f"{self._name}: the step cannot be compiled")
-        if self._is_eager or dynamo.is_bypassed():
+        if self.is_eager or dynamo.is_bypassed():
             return self._step(optimizer, *args, **kwargs)
         if not args and callable(kwargs.get("closure")):
             kwargs = dict(kwargs)
@@ -151,11 +160,14 @@ class TracingEngine(Runtime):
         except Exception as error:
             if self._has_started:
                 raise
-            reason = dynamo.describe_failure(error)
+            failure = dynamo.Break.of(error)
+        reason = (
+            f"it keeps recompiling ({MOST_GRAPHS} graphs so far)" if self.keeps_recompiling else str(failure)
+        )
         if self._options.strict:
             self._report("the step", reason)
         # Nothing has run yet. If eager raises too, the fault was in this step's input and not in the code.
         result = self._step(optimizer, *args, **kwargs)
-        self._is_eager = True
+        self.is_eager, self.first_break = True, None if self.keeps_recompiling else failure
         self._report("the step", reason)
         return result

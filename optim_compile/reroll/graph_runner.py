@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
             for strand, _ in found:
                 strand.obstacle = kernel
         else:
-            kernels[body, device] = kernel
+            kernels[body, device] = replace(kernel, source=body)  # with this step's variable names
     spread_obstacles(strands)
     kept = (
         (kernel, [pair for pair in members[key] if not pair[0].obstacle]) for key, kernel in kernels.items()
@@ -73,6 +74,8 @@ class GraphRunner:
             for index, node in enumerate(placeholders)
             if node in self._flow.values
         }
+        self.input_index = {cell: index for index, cell in cells.items()}
+        self.strands: list[Strand] = []
         self._groups: list[Group] = []
         self._surveys: list[Group] = []
         self._fused: list[Strand] = []
@@ -86,6 +89,7 @@ class GraphRunner:
             self._groups = _fusable_groups(strands, backend)
             if self._groups:  # alone they would not make up for the cost of a graph
                 self._surveys, strands = survey_groups, surveys + strands
+            self.strands = strands
             self._fused = [strand for strand in strands if not strand.obstacle]
             self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.touches_memory), None)
         placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]

@@ -40,6 +40,10 @@ class TracedStep(ManagedStep):
             args, kwargs = ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
         elif not unfused.admits_gradients(self):
             return None
+        if not compiled:
+            return unfused.averaged(
+                self, lambda: core.without_hooks(self._uncompiled.step)(self, *args, **kwargs)
+            )
         return unfused.averaged(self, lambda: self._runtime.step(self, args, kwargs))
 
     def _clipping(self, closure: Closure) -> Closure:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..lowerings.program import Program
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
 from .cache import Manifest
+from .observing import OBSERVER
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
 LAUNCH_RANGES = {"cpp": "optim_compile::launch_cpp", "triton": "optim_compile::launch_triton"}
@@ -34,10 +36,28 @@ class Launcher(Protocol):
         """Of the last launch, as float64 [result, row]; zero for an absent row. The next overwrites them."""
 
 
+MakeLauncher = Callable[["array[int]", Sequence[Shape]], Launcher]
+
+
+class Source(Protocol):
+    """Hashable. Its `repr` must hold all that shapes its program, unless it has a `cache_key`."""
+
+    @property
+    def title(self) -> str: ...
+
+    def lower(self) -> Program: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     manifest: Manifest
-    bind: Callable[["array[int]", Sequence[Shape]], Launcher]
+    launcher: MakeLauncher
+    backend: str
+    source: Source
+
+    def bind(self, table: "array[int]", shapes: Sequence[Shape]) -> Launcher:
+        launcher, observer = self.launcher(table, shapes), OBSERVER.get()
+        return launcher if observer is None else observer.bound(launcher, self, table, shapes)
 
     def shape_of(self, tensor: Tensor) -> Shape:
         """A complex tensor is twice as many real elements."""
@@ -63,7 +83,7 @@ class Backend(Protocol):
 
     def build(self, schedule: Schedule, artifact: Path) -> Manifest: ...
 
-    def load(self, artifact: Path, manifest: Manifest, device: torch.device) -> Kernel: ...
+    def load(self, artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher: ...
 
 
 def common_manifest(schedule: Schedule, source: str) -> Manifest:

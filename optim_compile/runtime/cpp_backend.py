@@ -1,6 +1,7 @@
 """Builds, loads and launches C++ kernels."""
 
 import ctypes
+import hashlib
 import os
 import platform
 import shlex
@@ -20,8 +21,8 @@ from ..errors import KernelUnavailable
 from ..lowerings import cpp, cpp_layout
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
-from .backend import LAUNCH_RANGES, Kernel, common_manifest, profiled
-from .cache import Manifest
+from .backend import LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
+from .cache import Manifest, fetch
 
 SUFFIX = ".so"
 _RANGE = LAUNCH_RANGES["cpp"]
@@ -56,8 +57,7 @@ def toolchain() -> str:
     return repr((command, [(p.st_size, p.st_mtime_ns) for p in programs], _processor()))
 
 
-def build(schedule: Schedule, artifact: Path) -> Manifest:
-    source = cpp.generate(schedule)
+def _compile(source: str, artifact: Path) -> Manifest:
     command = [*_compiler(), *_FLAGS, *_HOST_FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", str(artifact)]
     try:
         subprocess.run(command, input=source, capture_output=True, check=True, text=True, errors="replace")
@@ -65,6 +65,18 @@ def build(schedule: Schedule, artifact: Path) -> Manifest:
         raise KernelUnavailable(f"the C++ compiler {command[0]} failed: {error.stderr[-2000:]}") from error
     except OSError as error:
         raise KernelUnavailable(f"the C++ compiler {command[0]} does not start: {error}") from error
+    return {}
+
+
+def library_of(source: str) -> ctypes.CDLL:
+    """For code that is no kernel."""
+    name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + SUFFIX
+    return ctypes.CDLL(str(fetch(name, partial(_compile, source))[0]))
+
+
+def build(schedule: Schedule, artifact: Path) -> Manifest:
+    source = cpp.generate(schedule)
+    _compile(source, artifact)
     areas = list(cpp_layout.areas_of(schedule).values())
     return common_manifest(schedule, source) | {"areas": areas, "is_batched": cpp_layout.is_batched(schedule)}
 
@@ -108,7 +120,7 @@ class _Launcher:
             profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads(), -1)
 
 
-def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
+def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:
     function = getattr(ctypes.CDLL(str(artifact)), cpp.ENTRY_POINT)  # CDLL releases the GIL for a call
     function.restype = None
-    return Kernel(manifest, partial(_Launcher, function, manifest))
+    return partial(_Launcher, function, manifest)

@@ -40,6 +40,11 @@ class Engine:
         self._plan: Plan | None = None
         self.kernels_used: set[KernelSpec] = set()
 
+    @property
+    def placements(self) -> dict[int, KernelSpec | str]:
+        """For each parameter of the latest plan, its kernels or why it runs eagerly."""
+        return {} if self._plan is None else self._plan.placements
+
     def _report_fallback(self, work: Work, index: int, reason: str) -> None:
         if reason not in self._fallbacks.warned:
             self._fallbacks.report(f"{type(work.optimizer).__name__}: {work.describe(index)}", reason)

@@ -2,24 +2,17 @@
 
 import hashlib
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from ..errors import KernelUnavailable
-from ..lowerings.program import LoweringError, Program
+from ..lowerings.program import LoweringError
 from ..lowerings.stages import Schedule
 from . import cache, cpp_backend, triton_backend
-from .backend import COMPILE_RANGE, Backend, Kernel, profiled
+from .backend import COMPILE_RANGE, Backend, Kernel, Source, profiled
 from .fingerprint import package_digest
 
 BACKENDS: dict[str, Backend] = {"cpp": cpp_backend, "triton": triton_backend}
-
-
-class Source(Protocol):
-    """Hashable. Its `repr` must hold all that shapes its program, unless it has a `cache_key`."""
-
-    def lower(self) -> Program: ...
 
 
 def backend_for(device: torch.device, chosen: str | None) -> str | None:
@@ -45,7 +38,10 @@ def load_kernel(source: Source, backend_name: str, device: torch.device) -> Kern
     key = source, backend_name, device
     if key not in _loaded:
         try:
-            _loaded[key] = BACKENDS[backend_name].load(*locate(source, backend_name), device)
+            artifact, manifest = locate(source, backend_name)
+            _loaded[key] = Kernel(
+                manifest, BACKENDS[backend_name].load(artifact, manifest, device), backend_name, source
+            )
         except LoweringError as error:
             _loaded[key] = f"the update cannot become a kernel: {error}"
         except (KernelUnavailable, OSError) as error:

@@ -1,8 +1,9 @@
 """Runs a small function over lists of tensors, eagerly or as one kernel."""
 
+import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,6 +53,10 @@ class _Source(NamedTuple):
     scalar_count: int
 
     @property
+    def title(self) -> str:
+        return self.function.__name__
+
+    @property
     def cache_key(self) -> tuple[Any, ...]:
         return function_digest(self.function), self.dtypes, self.scalar_count
 
@@ -63,8 +68,12 @@ class _Source(NamedTuple):
             with PolyfillMode():
                 return [*tensors, *(self.function(*tensors) or ())]
 
-        tensors = [Input("tensor", Kind.ELEMENTS, dtype) for dtype in self.dtypes]
-        return lower_update(update, tensors + [Input("scalar", Kind.SCALAR)] * self.scalar_count)
+        *_, last = names = list(inspect.signature(self.function).parameters)
+        named = chain(names, repeat(last))
+        inputs = [Input(next(named), Kind.ELEMENTS, dtype) for dtype in self.dtypes]
+        return lower_update(
+            update, inputs + [Input(next(named), Kind.SCALAR) for _ in range(self.scalar_count)]
+        )
 
 
 class _Launch:
@@ -107,7 +116,7 @@ class _Call:
 
 class KernelLists:
     def __init__(self, name: str, options: Options) -> None:
-        self._backend, self._fallbacks, self._name = options.backend, Fallbacks(options.strict), name
+        self._backend, self.fallbacks, self._name = options.backend, Fallbacks(options.strict), name
         self._calls: dict[tuple[Any, ...], deque[_Call]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
 
     def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
@@ -122,7 +131,7 @@ class KernelLists:
             calls.appendleft(call := _Call(function, columns, scalars, self._backend))
         eager = call.eager if call.overlap.passes(tensors) else dict.fromkeys(range(count), OVERLAP)
         for reason in eager.values():
-            self._fallbacks.report(f"{self._name}: a tensor of the step", reason)
+            self.fallbacks.report(f"{self._name}: a tensor of the step", reason)
         if len(eager) == count:
             return EagerLists().apply(function, columns, scalars)
 

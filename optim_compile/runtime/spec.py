@@ -43,6 +43,12 @@ class KernelSpec(NamedTuple):
         ]
 
     @property
+    def title(self) -> str:
+        flags = (name for name, value in self.variant.flags.items() if value)
+        parts = (self.total or "update", str(self.dtype).removeprefix("torch."), *["sparse"] * self.is_sparse)
+        return ", ".join((*parts, *(() if self.total else flags)))
+
+    @property
     def cache_key(self) -> tuple[Any, ...]:
         rule = self.variant.rule
         code = rule.totals[self.total] if self.total else (rule.update, rule.finish)

@@ -20,7 +20,7 @@ from ..lowerings import triton as printer
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
 from ..lowerings.triton_layout import Area, Launch, areas_of, shape_table
-from .backend import LAUNCH_RANGES, UPLOAD_RANGE, Kernel, common_manifest, profiled
+from .backend import LAUNCH_RANGES, UPLOAD_RANGE, MakeLauncher, common_manifest, profiled
 from .cache import Manifest
 
 SUFFIX = ".py"
@@ -75,7 +75,7 @@ def compile_for_gpu(artifact: Path, manifest: Manifest) -> tuple[dict[Launch, An
     return functions, binaries
 
 
-def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
+def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:
     # Every function is built now, so that a failure cannot come between the launches of a step.
     try:
         if device.type == "cpu":
@@ -87,7 +87,7 @@ def load(artifact: Path, manifest: Manifest, device: torch.device) -> Kernel:
                 functions, _ = compile_for_gpu(artifact, manifest)
     except Exception as error:  # Triton's errors share no base class
         raise KernelUnavailable(f"Triton failed: {error}") from error
-    return Kernel(manifest, partial(_Launcher, functions, manifest, device))
+    return partial(_Launcher, functions, manifest, device)
 
 
 class _Resident(NamedTuple):

@@ -1,0 +1,1 @@
+"""`explain`: why a step broke, recompiled or stayed slow."""

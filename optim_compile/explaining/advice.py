@@ -1,0 +1,165 @@
+"""The cause of each known fault in plain words, and the rewrite that removes it."""
+
+import re
+from typing import NamedTuple
+
+from .report import Finding, Location
+
+
+class _Known(NamedTuple):
+    detail: str  # a pattern for the compiler's words
+    line: str  # and one for the source line
+    cause: str
+    rewrite: str | None
+
+
+_IN_A_HOOK = "a hook from `register_step_post_hook`, which runs outside the graph"
+_NUMPY = r"\b(np|numpy)\.|\.numpy\("
+_NUMPY_ON_TENSORS = (
+    "NumPy works on a copy or view of the tensor, outside any kernel.",
+    "Use the torch function of the same name on the tensor itself, such as `torch.sign(x)`.",
+)
+_DATA_DEPENDENT_SHAPE = (
+    "The shape of the result depends on a tensor's values.",
+    "Keep the shape, and mask instead: `torch.where(mask, x, 0).sum()` for `x[mask].sum()`.",
+)
+_TO_PYTHON = (
+    "A tensor's value is turned into a Python value in the middle of the update.",
+    "Leave out `.item()`, `.tolist()` or `float()` and compute with the 0-d tensor: "
+    "`p.sub_(x * scale)` for `alpha=scale`.",
+)
+
+_BREAKS = [
+    _Known(
+        r"`print`|logging\.|_warnings\.warn",
+        "",
+        "Printing, logging or warning is a side effect that a graph cannot hold.",
+        f"Put it under `if not torch.compiler.is_compiling():`, or move it into {_IN_A_HOOK}.",
+    ),
+    _Known(
+        r"(?i)data.dependent (branching|expression|operator|assert)|data.dependent jump",
+        r"\b(if|elif|while|assert|and|or|not|min|max)\b",
+        "Python branches on a tensor's value, which is not known while the step is traced.",
+        "Drop `.item()`, compute both sides, and choose with `torch.where(condition, a, b)`. "
+        "For a bound, use `x.clamp(min=..., max=...)`.",
+    ),
+    _Known(r"(?i)dynamic shape|nonzero|masked_select|unique", "", *_DATA_DEPENDENT_SHAPE),
+    _Known(r"(?i)data.dependent|tolist", "", *_TO_PYTHON),
+    _Known(
+        r"graph_break\(\)",
+        r"\bstep\b",
+        "It calls a `torch.optim` step, which breaks the graph on purpose.",
+        "Keep the stock `step`, which `optim_compile.compile` has a kernel for, "
+        f"and move your own work into {_IN_A_HOOK}.",
+    ),
+    _Known(
+        "",
+        r"\b(np|numpy)\.random",
+        "NumPy's random numbers cannot be traced.",
+        "Use Python's `random` for a number.",
+    ),
+    _Known("", _NUMPY, *_NUMPY_ON_TENSORS),
+    _Known(
+        r"BUILD_STRING|(?i:format)",
+        "",
+        "A number that changes is formatted into a string.",
+        f"Store the number itself, or build the string in {_IN_A_HOOK}.",
+    ),
+    _Known(
+        r"marked as skipped|time function|builtin",
+        "",
+        "It calls a function that Dynamo cannot look into, such as a clock, a file or a C extension.",
+        f"Move the call into {_IN_A_HOOK}.",
+    ),
+    _Known(
+        "", "", "Dynamo cannot trace this.", f"If the update does not need it, move it into {_IN_A_HOOK}."
+    ),
+]
+
+_RECOMPILES = [
+    _Known(
+        r"^len\(",
+        "",
+        "This container changes length from step to step, and each length is traced anew.",
+        "Keep a running sum or average in one tensor, in place of the history.",
+    ),
+    _Known(
+        "",
+        _NUMPY,
+        "NumPy needs the number itself, so each value is traced anew.",
+        "Use `math` or Python's operators, such as `math.sqrt(step)`.",
+    ),
+    _Known(
+        r"\.grad\b",
+        "",
+        "Which parameters have a gradient, or its layout, changes from step to step.",
+        "Use `zero_grad(set_to_none=False)`, or write the optimizer as a rule, which takes any subset.",
+    ),
+    _Known(
+        "",
+        "",
+        "This line needs the number itself, as an index, a key or a count, so each value is traced anew.",
+        "Compute the result from it with arithmetic. Or look it up outside the step, in a scheduler or a "
+        "hook from `register_step_pre_hook`, and hand it over in the parameter group.",
+    ),
+]
+
+_FALLBACKS = [
+    _Known(
+        r"^`(getitem|nonzero|masked_select|unique)`", r"[<>=]|mask|nonzero|unique", *_DATA_DEPENDENT_SHAPE
+    ),
+    _Known(r"^`", _NUMPY, *_NUMPY_ON_TENSORS),
+    _Known(r"^`(item|tolist|float)`", "", *_TO_PYTHON),
+    _Known(
+        r"^`",
+        r"\.data\s*=[^=]",
+        "Assigning to `.data` gives the tensor new memory, which a kernel cannot do.",
+        "Write in place: `p.copy_(new)`.",
+    ),
+    _Known(
+        r"^`(view|reshape|flatten|ravel|dot|view_as|reshape_as)`",
+        "",
+        "A kernel follows each tensor in its own shape, and this changes it.",
+        "Work on the tensor as it is: `(a * b).sum()` for the `torch.dot` of two flattened tensors.",
+    ),
+    _Known(
+        r"^`(sum|mean|norm|amax|amin|linalg_vector_norm|var|std|unsqueeze)`",
+        "",
+        "A kernel reduces a whole tensor, or along its last two dimensions, and keeps them.",
+        "Reduce along `dim=-1` or `dim=-2` with `keepdim=True`, in place of `unsqueeze`.",
+    ),
+    _Known(r"^`(rand|normal|bernoulli|uniform)", "", "A kernel cannot draw from torch's generator.", None),
+    _Known(r"^`", "", "A kernel holds elementwise ops and reductions, and this is neither.", None),
+    _Known(
+        "dense layout",
+        "",
+        "A kernel walks a parameter, its gradient and its state as flat arrays, and these are not alike.",
+        "Give the parameter memory of its own, `p.data = p.data.contiguous()`, before the first step.",
+    ),
+    _Known(
+        "shares? memory",
+        "",
+        "Two tensors of the step overlap, so the order of their updates matters.",
+        "List each parameter once, and `clone()` state that starts as another tensor.",
+    ),
+]
+
+
+def _finding(table: list[_Known], detail: str, location: Location | None, evidence: str = "") -> Finding:
+    line = location.text.partition("#")[0] if location else ""
+    for known in table:
+        if re.search(known.detail, detail + evidence) and re.search(known.line, line):
+            return Finding(location, known.cause, known.rewrite, detail)
+    return Finding(location, f"{detail[0].upper()}{detail[1:]}.", None, detail)
+
+
+def on_break(kind: str, explanation: str, location: Location | None) -> Finding:
+    return _finding(_BREAKS, f"Dynamo: {kind}", location, f"\n{explanation}")
+
+
+def on_recompile(guard: str, location: Location | None) -> Finding:
+    return _finding(_RECOMPILES, guard, location)
+
+
+def on_fallback(reason: str, location: Location | None) -> Finding:
+    return _finding(_FALLBACKS, reason, location)

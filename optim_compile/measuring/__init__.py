@@ -1,0 +1,1 @@
+"""Times steps: real models' parameter shapes, the memory floor, and interleaved medians."""

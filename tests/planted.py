@@ -1,0 +1,260 @@
+"""Small optimizers with one planted fault each, on the marked line, and each one's cure."""
+
+import logging
+import math
+import time
+
+import numpy
+import torch
+
+log = logging.getLogger(__name__)
+
+
+class Base(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    state = self.state[p]
+                    state["step"] = state.get("step", 0) + 1
+                    self.update(p, state, group)
+
+
+class ItemInBranch(Base):
+    def update(self, p, state, group):
+        scale = 1.0
+        if p.grad.norm().item() > 1:  # fault
+            scale = 0.5
+        p.sub_(p.grad * scale, alpha=group["lr"])
+
+
+class ItemInBranchCured(Base):
+    def update(self, p, state, group):
+        scale = torch.where(p.grad.norm() > 1, 0.5, 1.0)
+        p.sub_(p.grad * scale, alpha=group["lr"])
+
+
+class TensorInBranch(Base):
+    def update(self, p, state, group):
+        if p.grad.abs().max() < 100:  # fault
+            p.sub_(p.grad, alpha=group["lr"])
+
+
+class TensorInBranchCured(Base):
+    def update(self, p, state, group):
+        p.copy_(torch.where(p.grad.abs().max() < 100, p.sub(p.grad, alpha=group["lr"]), p))
+
+
+class Prints(Base):
+    def update(self, p, state, group):
+        print("stepping", p.shape)  # fault
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class PrintsCured(Base):
+    def update(self, p, state, group):
+        if not torch.compiler.is_compiling():
+            print("stepping", p.shape)
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class Logs(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"])
+        log.info("stepped")  # fault
+
+
+class LogsCured(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"])
+        if not torch.compiler.is_compiling():
+            log.info("stepped")
+
+
+class ReadsTheClock(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"])
+        self.last_step = time.time()  # fault
+
+
+class ReadsTheClockCured(Base):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_post_hook(self.read_clock)
+
+    @staticmethod
+    def read_clock(optimizer, *_):
+        optimizer.last_step = time.time()
+
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class NumPyOnTensors(Base):
+    def update(self, p, state, group):
+        direction = torch.from_numpy(numpy.sign(p.grad.numpy()))  # fault
+        p.sub_(direction, alpha=group["lr"])
+
+
+class NumPyOnTensorsCured(Base):
+    def update(self, p, state, group):
+        p.sub_(torch.sign(p.grad), alpha=group["lr"])
+
+
+class NumPyOnNumbers(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"] / numpy.sqrt(state["step"]))  # fault
+
+
+class NumPyOnNumbersCured(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"] / math.sqrt(state["step"]))
+
+
+class MaskedShape(Base):
+    def update(self, p, state, group):
+        scale = p.grad[p.grad > 0].sum()  # fault
+        p.sub_(p.grad / (1 + scale), alpha=group["lr"])
+
+
+class MaskedShapeCured(Base):
+    def update(self, p, state, group):
+        scale = torch.where(p.grad > 0, p.grad, 0).sum()
+        p.sub_(p.grad / (1 + scale), alpha=group["lr"])
+
+
+WARM_UP = [0.01 * (step + 1) for step in range(100)]
+
+
+class CounterAsIndex(Base):
+    def update(self, p, state, group):
+        warm_up = WARM_UP[state["step"]]  # fault
+        p.sub_(p.grad, alpha=group["lr"] * warm_up)
+
+
+class CounterAsIndexCured(Base):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_pre_hook(self.look_up)
+
+    @staticmethod
+    def look_up(optimizer, *_):
+        for group in optimizer.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["warm_up"] = WARM_UP[group["count"]]
+
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"] * group["warm_up"])
+
+
+class RateAsKey(Base):
+    def update(self, p, state, group):
+        scale = {0.0: 0.0}.get(group["lr"], 1.0)
+        p.sub_(p.grad, alpha=group["lr"] * scale)
+
+
+class RateInText(Base):
+    def update(self, p, state, group):
+        state["label"] = f"lr={group['lr']:.6f}"  # fault
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class RateInTextCured(Base):
+    def update(self, p, state, group):
+        state["label"] = group["lr"]
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class GrowingList(Base):
+    def update(self, p, state, group):
+        state.setdefault("norms", []).append(p.grad.norm())  # fault
+        p.sub_(p.grad / (1 + sum(state["norms"])), alpha=group["lr"])
+
+
+class GrowingListCured(Base):
+    def update(self, p, state, group):
+        state["norms"] = state.get("norms", 0) + p.grad.norm()
+        p.sub_(p.grad / (1 + state["norms"]), alpha=group["lr"])
+
+
+class ReplacesData(Base):
+    def update(self, p, state, group):
+        p.data = p.data - group["lr"] * p.grad  # fault
+
+
+class ReplacesDataCured(Base):
+    def update(self, p, state, group):
+        p.copy_(p - group["lr"] * p.grad)
+
+
+class Flattens(Base):
+    def update(self, p, state, group):
+        overlap = torch.dot(p.view(-1), p.grad.view(-1))  # fault
+        p.sub_(p.grad * overlap.sigmoid(), alpha=group["lr"])
+
+
+class FlattensCured(Base):
+    def update(self, p, state, group):
+        overlap = (p * p.grad).sum()
+        p.sub_(p.grad * overlap.sigmoid(), alpha=group["lr"])
+
+
+class ItemOfParameter(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"] * p.norm().item())  # fault
+
+
+class ItemOfParameterCured(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad * p.norm(), alpha=group["lr"])
+
+
+class DropsADimension(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad - p.grad.mean(-1).unsqueeze(-1), alpha=group["lr"])  # fault
+
+
+class DropsADimensionCured(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad - p.grad.mean(-1, keepdim=True), alpha=group["lr"])
+
+
+class CallsStockStep(torch.optim.Adam):
+    def step(self, closure=None):
+        super().step(closure)  # fault
+        with torch.no_grad():
+            for p in self.param_groups[0]["params"]:
+                p.clamp_(-1, 1)
+
+
+class CallsStockStepCured(torch.optim.Adam):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_post_hook(self.clamp)
+
+    @staticmethod
+    @torch.no_grad()
+    def clamp(optimizer, *_):
+        for p in optimizer.param_groups[0]["params"]:
+            p.clamp_(-1, 1)
+
+
+class ManyBreaks(Base):
+    def update(self, p, state, group):
+        print("before")
+        if p.grad.isnan().any():
+            return
+        if state["step"] > 1 and p.norm().item() > 1:
+            self.last_step = time.time()
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class WrongWhenCompiled(Base):
+    def update(self, p, state, group):
+        is_wrong = torch.compiler.is_compiling() and state["step"] > 3 and p.dim() == 1
+        state["average"] = state.get("average", p.grad) * (0.8 if is_wrong else 0.9) + p.grad
+        p.sub_(state["average"], alpha=group["lr"])

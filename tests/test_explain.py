@@ -1,0 +1,270 @@
+"""`explain` names the line of each planted fault, and its rewrite removes the fault."""
+
+import copy
+import inspect
+import json
+import random
+import re
+from html.parser import HTMLParser
+
+import numpy
+import planted
+import pytest
+import torch
+from support import GPU, device_of, make_params, params_of, set_grads, snapshot, step_checked
+from torch.nn import Parameter
+
+import optim_compile as oc
+from optim_compile.explaining.words import listed
+
+MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
+
+# The kind of each fault, and what both its rewrite and its cure use.
+PLANTED = {
+    "ItemInBranch": ("break", "torch.where("),
+    "TensorInBranch": ("break", "torch.where("),
+    "Prints": ("break", "if not torch.compiler.is_compiling():"),
+    "Logs": ("break", "if not torch.compiler.is_compiling():"),
+    "ReadsTheClock": ("break", "register_step_post_hook"),
+    "RateInText": ("break", None),
+    "CallsStockStep": ("break", "register_step_post_hook"),
+    "NumPyOnNumbers": ("recompile", "math.sqrt("),
+    "CounterAsIndex": ("recompile", "register_step_pre_hook"),
+    "GrowingList": ("recompile", None),
+    "NumPyOnTensors": ("fallback", "torch.sign("),
+    "MaskedShape": ("fallback", "torch.where("),
+    "ReplacesData": ("fallback", "p.copy_("),
+    "Flattens": ("fallback", ").sum()"),
+    "ItemOfParameter": ("fallback", "p.sub_("),
+    "DropsADimension": ("fallback", "keepdim=True"),
+}
+
+
+def marked_line(cls):
+    lines, first = inspect.getsourcelines(cls)
+    return next((first + at, line.strip()) for at, line in enumerate(lines) if line.endswith("# fault\n"))
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_it_names_the_line_and_the_rewrite_cures(name):
+    (kind, remedy), faulty, cured = PLANTED[name], getattr(planted, name), getattr(planted, f"{name}Cured")
+    report = oc.explain(faulty(make_params(MATRICES)))
+    endless = [found for found in report.recompiles if not found.settles]
+    (finding,) = {"break": report.breaks, "recompile": endless, "fallback": report.fallbacks}[kind]
+    assert report.faults[0] == kind and report.mismatch is None
+    assert (finding.location.file, finding.location.line, finding.location.text) == (
+        planted.__file__,
+        *marked_line(faulty),
+    )
+    assert str(finding.location) in report.verdict and "\n" not in report.verdict
+    assert finding.rewrite and (
+        not remedy or (remedy in finding.rewrite and remedy in inspect.getsource(cured))
+    )
+    after = oc.explain(cured(make_params(MATRICES)))
+    assert after.faults == [] and len(after.kernels[-1].parameters) == 3
+
+
+def test_it_finds_each_break_of_one_loop():
+    report = oc.explain(planted.ManyBreaks(make_params()))
+    first = inspect.getsourcelines(planted.ManyBreaks.update)[1]
+    assert [found.location.line - first for found in report.breaks] == [1, 2, 4, 5]
+
+
+def test_a_value_of_many_parameters_makes_one_line():
+    report = oc.explain(planted.CounterAsIndex(make_params([(2,)] * 20)))
+    (found,) = (found for found in report.recompiles if not found.settles)
+    assert (found.value, found.parameters, found.steps) == ('state[p]["step"]', 20, [3, 4, 5, 6, 7, 8])
+    assert found.change.startswith("1 → 2 → 3")
+
+
+def test_a_scheduled_value_has_its_own_name_and_the_schedulers_numbers():
+    optimizer = planted.RateAsKey(make_params())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    report = oc.explain(optimizer, scheduler=scheduler)
+    (found,) = (found for found in report.recompiles if not found.settles)
+    assert found.value == 'param_groups[0]["lr"]' and "0.0125 → 0.00625" in found.change
+
+
+def test_a_flag_of_a_rule_that_changes_is_a_recompile_that_settles():
+    class DecayFromStepThree(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["weight_decay"] = 0.1 * (self.last_epoch >= 2)
+            return self.base_lrs
+
+    optimizer = torch.optim.Adam(make_params())
+    report = oc.explain(optimizer, scheduler=DecayFromStepThree(optimizer))
+    assert [(r.value, r.change, r.steps) for r in report.recompiles] == [
+        ('param_groups[0]["weight_decay"]', "0 → 0.1", [3])
+    ]
+    assert report.faults == []
+
+
+def test_a_parity_failure_names_the_step_the_tensor_and_the_key():
+    report = oc.explain(planted.WrongWhenCompiled(zip("abc", make_params())))
+    assert (report.mismatch.step, report.mismatch.parameter, report.mismatch.key) == (4, "b", "average")
+    assert report.verdict == "WrongWhenCompiled differs from eager at step 4." and "parity" in report.faults
+
+
+def test_it_says_which_parameters_run_where():
+    gaps = Parameter(torch.ones(4, 6)[:, ::2])
+    frozen = Parameter(torch.ones(3), requires_grad=False)
+    params = [*make_params(), gaps, frozen, *make_params(dtype=torch.bfloat16)]
+    report = oc.explain(torch.optim.AdamW(params))
+    assert [listed(kernel.parameters) for kernel in report.kernels] == [
+        'param_groups[0]["params"][0:3]',
+        'param_groups[0]["params"][5:8]',
+    ]
+    (fallback,) = report.fallbacks
+    assert fallback.parameters == ['param_groups[0]["params"][3]'] and "contiguous()" in fallback.rewrite
+    assert report.verdict.startswith("AdamW runs 1 of 7 parameters eagerly")
+
+
+@pytest.mark.parametrize("path", ["compiled", "triton", GPU])
+def test_launches_bytes_and_time(path):
+    params = make_params([(100, 10)], device=device_of(path))
+    optimizer = oc.compile(
+        torch.optim.AdamW(params), backend="triton" if path == "triton" else None, max_grad_norm=1.0
+    )
+    report = oc.explain(optimizer, steps=2)
+    ours, eager, floor = report.costs.values()
+    assert [kernel.bytes for kernel in report.kernels] == [4000, 7 * 4000] and floor.bytes == 7 * 4000 + 8
+    if path != "triton":  # the interpreter copies its arguments
+        assert 8 * 4000 <= ours.bytes < 8 * 4000 + 1000 and eager.bytes > 2 * ours.bytes
+    assert ours.launches == (2 if path == "compiled" else 8) and eager.launches > 8
+    assert all(cost.seconds > 0 for cost in (ours, eager, floor)) and report.faults == []
+
+
+def test_the_bytes_of_a_traced_step_include_its_eager_part():
+    partly, cured = (
+        oc.explain(cls(make_params([(1000,)]))) for cls in (planted.MaskedShape, planted.MaskedShapeCured)
+    )
+    assert partly.fallbacks[0].is_partial and partly.costs["compiled"].bytes > partly.kernels[0].bytes + 8000
+    assert cured.costs["compiled"].bytes == pytest.approx(4 * 4000, abs=100)
+
+
+@pytest.mark.parametrize("name", [*oc.optimizers.__all__])
+def test_each_of_our_optimizers_is_clean_before_any_backward_pass(name):
+    arguments = {"max_iter": 1} if name == "LBFGS" else {}
+    optimizer = getattr(oc, name)(make_params(MATRICES[:2]), **arguments)
+    report = oc.explain(optimizer, steps=3)
+    assert report.faults == [] and report.kernels and "compiles cleanly" in report.verdict
+    assert not optimizer.state or name == "Adagrad"
+    assert all(param.grad is None for param in params_of(optimizer))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda p: oc.compile(torch.optim.NAdam(p), ema_decay=0.9), planted.ReplacesData]
+)
+def test_it_leaves_everything_of_the_users_as_it_was(make, capsys):
+    optimizer, calls = make(make_params()), []
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    set_grads(params_of(optimizer), 0)
+    optimizer.step()
+    optimizer.register_step_post_hook(lambda *_: calls.append("own"))
+
+    def everything():
+        tensors = [(p.grad, p._version, p.grad._version, p.data_ptr()) for p in params_of(optimizer)]
+        numbers = snapshot(optimizer), tensors, torch.get_rng_state()
+        plain = (
+            type(optimizer),
+            scheduler.state_dict(),
+            optimizer.state_dict()["param_groups"],
+            random.getstate(),
+        )
+        return copy.deepcopy((numbers, (*plain, numpy.random.get_state()[1].tolist())))
+
+    before = everything()
+    with torch.optim.Optimizer.register_step_pre_hook(optimizer, lambda *_: calls.append("pre")):
+        oc.explain(optimizer, scheduler=scheduler, code=True)
+    after = everything()
+    torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
+    assert after[1] == before[1] and calls == [] and capsys.readouterr().out == ""
+
+
+def test_the_generated_code_has_the_rules_variable_names():
+    (kernel,) = oc.explain(torch.optim.Adam(make_params()), steps=1, code=True).kernels
+    assert set(kernel.code) == {"graph", "cpp", "triton"}
+    for text in kernel.code.values():
+        assert all(
+            re.search(rf"\b{name}_\d+ = ", text)
+            for name in ("denominator", "second_moment", "lr", "new_param")
+        )
+    assert re.search(r"denominator_\d+ = add\(t\d+, t\d+\)", kernel.code["graph"])
+
+
+def test_a_traced_steps_code_has_its_variable_names_and_state_keys():
+    (kernel,) = oc.explain(planted.FlattensCured(make_params()), code=True).kernels
+    assert re.search(r"overlap_\d+ = ", kernel.code["cpp"])
+    assert [(set(loop.reads), loop.writes) for loop in kernel.loops] == [
+        ({"param", "grad"}, []),
+        ({"param", "grad"}, ["param"]),
+    ]
+
+
+def test_beside_stock_and_without_harm_to_the_users_graphs(graphs):
+    optimizer = torch.optim.SGD(make_params([(3,)]), lr=0.1)
+    users = torch.compile(oc.SGD(params_of(optimizer)).step)
+    users()
+    ours, stock = oc.explain(optimizer, stock=True, steps=3).compilations.values()
+    assert (ours.graphs, ours.breaks, ours.launches) == (1, 0, 1)
+    assert stock.error is None and stock.breaks > 0 and stock.launches >= 1 and stock.seconds > 0
+    count = graphs()
+    set_grads(params_of(optimizer), 0)
+    step_checked(optimizer, "compiled", users)
+    assert graphs() == count
+
+
+class Tags(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.names, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.names.add(tag)
+        self.attributes.update(name for name, _ in attrs)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_and_source_stay_text():
+    hostile = "</title><script>alert(1)</script>[bold]\x1b[2J{{ 7 * 7 }}"
+
+    def update(self, p, state, group):
+        state[hostile] = p.grad * 2
+        if p.dim() == 2:
+            p.view(-1).add_(len("<img src=x onerror=alert(1)>"))
+        else:
+            p.sub_(state[hostile])
+
+    cls = type(hostile, (planted.Base,), {"update": update})
+    report = oc.explain(cls((hostile + str(n), p) for n, p in enumerate(make_params())), code=True)
+    for html in (report.to_html(), report._repr_html_()):
+        page = Tags(html)
+        assert page.names.isdisjoint({"script", "img", "link"}) and page.attributes.isdisjoint(
+            {"src", "href"}
+        )
+        assert hostile in page.text and "<img src=x onerror=alert(1)>" in page.text
+    assert "[bold]\\x1b[2J" in str(report) and "\x1b" not in str(report)
+    assert json.loads(report.to_json())["optimizer"] == hostile
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: oc.explain(torch.optim.SGD), TypeError, "Optimizer instance"),
+        (lambda: oc.explain(oc.SGD(make_params()), steps=0), ValueError, "steps must be"),
+        (lambda: oc.explain(oc.SGD([torch.ones(2)])), ValueError, "no parameter that has or requires"),
+        (lambda: oc.explain(oc.SGD(make_params()), scheduler=object()), ValueError, "scheduler of this"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_what_compile_refuses_is_a_fallback():
+    optimizer = torch.optim.SGD(make_params())
+    optimizer.step = lambda: None
+    assert "replaced `step`" in oc.explain(optimizer).fallbacks[0].detail
