@@ -39,7 +39,7 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
 def name_last_node(name: str, assignment: object = None) -> None:
     """While tracing. Of the nodes in a row that lead to one assignment, only the last keeps the name."""
     mode: Any = get_proxy_mode()
-    node = next(reversed(mode.tracer.graph.nodes))
+    node = next(iter(reversed(mode.tracer.graph.nodes)))
     for earlier in node.all_input_nodes:
         if assignment is not None and earlier.meta.get("variable") == (name, assignment):
             del earlier.meta["variable"]

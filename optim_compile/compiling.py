@@ -20,6 +20,7 @@ from .rule import Rule
 from .runtime.engine import Options
 from .runtime.kernels import BACKENDS
 from .stepping import RuleStep
+from .wrappers import rebind, unwrapped
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -105,6 +106,10 @@ def compile(
     `backend` defaults to C++ for CPU tensors and Triton for CUDA tensors; "triton" runs CPU tensors
     in Triton's interpreter, which is for tests. `options` are added to those that it has.
     """
+    if (inner := unwrapped(optimizer)) is not optimizer:
+        compile(inner, strict=strict, backend=backend, **options)
+        rebind(optimizer)
+        return optimizer
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"compile() takes a torch.optim.Optimizer instance, not {optimizer!r}")
     if backend is not None and backend not in BACKENDS:

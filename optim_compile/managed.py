@@ -16,6 +16,7 @@ from .options import checkpoints
 from .options.readings import count_of_skips, dtype_and_device
 from .options.settings import NO_OPTIONS, OptionKeywords, StepOptions
 from .runtime.engine import Options
+from .wrappers import unwrapped
 
 Closure = Callable[[], Any]
 DIFFERENTIABLE_WITH_OPTIONS = "clipping, skipping, averaging and narrow state do not support `differentiable`"
@@ -167,6 +168,7 @@ step_outside_graph = core.never_traced(ManagedStep._step_untraced)
 @core.never_traced
 def set_options(optimizer: Optimizer, **options: Unpack[OptionKeywords]) -> None:
     """Changes the options that are named. A new `max_grad_norm` or `ema_decay` compiles nothing."""
+    optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, ManagedStep):
         raise TypeError(f"{type(optimizer).__name__} is neither compiled nor one of optim_compile's classes")
     optimizer._set_options(optimizer._step_options.changed(options))

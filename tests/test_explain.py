@@ -1,11 +1,13 @@
 """`explain` names the line of each planted fault, and its rewrite removes the fault."""
 
 import copy
+import importlib
 import inspect
 import json
 import random
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy
 import planted
@@ -16,6 +18,7 @@ from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.explaining.words import listed
+from optim_compile.testing import assert_parity
 
 MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
 
@@ -56,7 +59,7 @@ def test_it_names_the_line_and_the_rewrite_cures(name):
         planted.__file__,
         *marked_line(faulty),
     )
-    assert str(finding.location) in report.verdict and "\n" not in report.verdict
+    assert f"planted.py:{finding.location.line}" in report.verdict and "\n" not in report.verdict
     assert finding.rewrite and (
         not remedy or (remedy in finding.rewrite and remedy in inspect.getsource(cured))
     )
@@ -68,6 +71,23 @@ def test_it_finds_each_break_of_one_loop():
     report = oc.explain(planted.ManyBreaks(make_params()))
     first = inspect.getsourcelines(planted.ManyBreaks.update)[1]
     assert [found.location.line - first for found in report.breaks] == [1, 2, 4, 5]
+
+
+def test_the_example_of_the_manual(tmp_path, monkeypatch):
+    """The patch in docs/debugging.md, applied to timm's own file."""
+    module = pytest.importorskip("timm.optim.nvnovograd")
+    (found,) = oc.explain(module.NvNovoGrad(make_params())).breaks
+    manual = (Path(__file__).parents[1] / "docs/debugging.md").read_text(encoding="utf-8")
+    patch = re.search(r"```diff\n(.*?)```", manual, re.DOTALL)[1].splitlines()
+    old, new = ("".join(f"{' ' * 16}{line[1:]}\n" for line in patch if line[0] == sign) for sign in "-+")
+    assert found.location.text == old.split("\n")[0].strip() and old in inspect.getsource(module)
+    (tmp_path / "patched.py").write_text(
+        inspect.getsource(module).replace(old, new).replace("from .", "from timm.optim.")
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    patched = importlib.import_module("patched").NvNovoGrad
+    assert oc.explain(patched(make_params())).faults == []
+    assert_parity(patched, reference=module.NvNovoGrad)
 
 
 def test_a_value_of_many_parameters_makes_one_line():

@@ -31,7 +31,7 @@ def first_break(function: Callable[..., Any], *args: Any) -> Break | None:
 
 @contextmanager
 def substituting(substitute: Callable[[CodeType], CodeType]) -> Iterator[None]:
-    """Dynamo reads other code for the functions that it inlines. The functions themselves stay as they are."""
+    """Dynamo reads other code for the functions that it inlines. The functions stay as they are."""
     get_code = UserFunctionVariable.get_code
     with patch.object(UserFunctionVariable, "get_code", lambda self: substitute(get_code(self))):
         yield

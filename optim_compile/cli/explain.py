@@ -32,7 +32,7 @@ _SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "onecycle": ("OneCycleLR", {"max_lr": 1e-3, "total_steps": 1000}),
     "constant": ("ConstantLR", {"factor": 1.0}),
 }
-_FOR_A_CLASS = {"arg": [], "params": None, "scheduler": None, "dtype": None, "device": None}
+_FOR_A_CLASS: dict[str, Any] = {"arg": [], "params": None, "scheduler": None, "dtype": None, "device": None}
 
 
 def _fault_kinds(text: str) -> list[str]:

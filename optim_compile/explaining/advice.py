@@ -40,7 +40,7 @@ _BREAKS = [
         r"(?i)data.dependent (branching|expression|operator|assert)|data.dependent jump",
         r"\b(if|elif|while|assert|and|or|not|min|max)\b",
         "Python branches on a tensor's value, which is not known while the step is traced.",
-        "Drop `.item()`, compute both sides, and choose with `torch.where(condition, a, b)`. "
+        "Keep the condition a tensor, compute both sides, and choose with `torch.where(condition, a, b)`. "
         "For a bound, use `x.clamp(min=..., max=...)`.",
     ),
     _Known(r"(?i)dynamic shape|nonzero|masked_select|unique", "", *_DATA_DEPENDENT_SHAPE),
@@ -70,6 +70,12 @@ _BREAKS = [
         "",
         "It calls a function that Dynamo cannot look into, such as a clock, a file or a C extension.",
         f"Move the call into {_IN_A_HOOK}.",
+    ),
+    _Known(
+        "Observed exception",
+        "",
+        "This line raises while it is traced, even if the step would catch that.",
+        "Test for the case first: `a / b if b else 0` for a `ZeroDivisionError`.",
     ),
     _Known(
         "", "", "Dynamo cannot trace this.", f"If the update does not need it, move it into {_IN_A_HOOK}."
@@ -106,7 +112,9 @@ _RECOMPILES = [
 
 _FALLBACKS = [
     _Known(
-        r"^`(getitem|nonzero|masked_select|unique)`", r"[<>=]|mask|nonzero|unique", *_DATA_DEPENDENT_SHAPE
+        r"^`(getitem|nonzero|masked_select|unique)`",
+        r"\[[^\]]*([<>]|[=!]=|mask)|nonzero|unique|masked_",
+        *_DATA_DEPENDENT_SHAPE,
     ),
     _Known(r"^`", _NUMPY, *_NUMPY_ON_TENSORS),
     _Known(r"^`(item|tolist|float)`", "", *_TO_PYTHON),
@@ -128,7 +136,21 @@ _FALLBACKS = [
         "A kernel reduces a whole tensor, or along its last two dimensions, and keeps them.",
         "Reduce along `dim=-1` or `dim=-2` with `keepdim=True`, in place of `unsqueeze`.",
     ),
-    _Known(r"^`(rand|normal|bernoulli|uniform)", "", "A kernel cannot draw from torch's generator.", None),
+    _Known(
+        r"^`(rand\w*|normal|bernoulli|uniform)`", "", "A kernel cannot draw from torch's generator.", None
+    ),
+    _Known(
+        r"^`stack`",
+        "norm|sum|mean",
+        "Stacking a number of each parameter ties all their updates together.",
+        "Leave the numbers as a list of 0-d tensors, and compute on each, or with `torch._foreach_*`.",
+    ),
+    _Known(
+        "serves other tensors",
+        "",
+        "A number from these parameters' updates is needed by other parameters, so it has to come first.",
+        "Take it from tensors that the step does not write, or write the optimizer as a rule with `totals`.",
+    ),
     _Known(r"^`", "", "A kernel holds elementwise ops and reductions, and this is neither.", None),
     _Known(
         "dense layout",

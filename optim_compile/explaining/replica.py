@@ -1,7 +1,6 @@
 """A copy of an optimizer and of all that it holds, which can be stepped without touching the original."""
 
 import copy
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,13 +67,6 @@ def replicate(optimizer: Any, memo: dict[int, Any]) -> Any:
     return replica
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
-    cls = vars(type(optimizer)).get("_uncompiled", type(optimizer))
-    closure = inspect.signature(cls.step).parameters.get("closure")
-    searches = getattr(getattr(cls, "procedure", None), "searches", False)
-    return searches or (closure is not None and closure.default is closure.empty)
-
-
 def _blank_gradient(param: Tensor, is_sparse: bool) -> Tensor:
     if not is_sparse or not param.dim():
         return torch.empty_like(param)
@@ -85,12 +77,12 @@ def _blank_gradient(param: Tensor, is_sparse: bool) -> Tensor:
 class Replica:
     """Every replica of one optimizer sees the same gradients, settings and random numbers."""
 
-    def __init__(self, original: Optimizer, schedule: Schedule) -> None:
+    def __init__(self, original: Optimizer, schedule: Schedule, needs_closure: bool) -> None:
         memo: dict[int, Any] = {}
         self.optimizer = replicate(original, memo)
         self.params, self.steps = params_of(self.optimizer), 0
         self._options = getattr(original, "_compile_options", None) or Options()
-        self.needs_closure = _needs_closure(original)
+        self.needs_closure = needs_closure
         self.has_real_gradients = any(param.grad is not None for param in self.params)
         if not self.has_real_gradients:
             rule = rule_of(type(self.optimizer))
@@ -162,3 +154,16 @@ class Replica:
     def step(self) -> None:
         with self.next_step() as call:
             call()
+
+
+def replicator(original: Optimizer, schedule: Schedule) -> Callable[[], Replica]:
+    """Its replicas get a closure only if they cannot step without one."""
+    try:
+        Replica(original, schedule, needs_closure=False).eager().step()
+    except Exception as without_closure:
+        try:
+            Replica(original, schedule, needs_closure=True).eager().step()
+        except Exception:
+            raise without_closure from None
+        return partial(Replica, original, schedule, needs_closure=True)
+    return partial(Replica, original, schedule, needs_closure=False)

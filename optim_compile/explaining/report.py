@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .words import count_of
@@ -118,21 +119,22 @@ class Report:
 
     def _diagnosis(self) -> str:
         def at(finding: Finding) -> str:
-            return f" at {finding.location}" if finding.location else ""
+            place = finding.location
+            return f" at {Path(place.file).name}:{place.line}" if place else ""
 
         if self.mismatch:
             return f"differs from eager at step {self.mismatch.step}"
         if self.breaks:
-            return f"runs eagerly: {count_of(len(self.breaks), 'graph break')}, the first{at(self.breaks[0])}"
+            first = ", the first" * (len(self.breaks) > 1) + at(self.breaks[0])
+            return f"runs eagerly: {count_of(len(self.breaks), 'graph break')}{first}"
         for recompile in self.recompiles:
             if not recompile.settles:
                 return f"keeps recompiling on {recompile.value}{at(recompile)}"
         if self.fallbacks:
             eager = {name for fallback in self.fallbacks for name in fallback.parameters}
             extent = "partly " * all(fallback.is_partial for fallback in self.fallbacks)
-            first = self.fallbacks[0]
             share = f"{len(eager)} of {self.with_gradients} parameters"
-            return f"runs {share} {extent}eagerly: {first.detail}{at(first)}"
+            return f"runs {share} {extent}eagerly: {self.fallbacks[0].detail}{at(self.fallbacks[0])}"
         ours, floor = self.costs["compiled"], self.costs.get("memory floor", Cost())
         speed = (
             f", at {ours.seconds / floor.seconds:.1f}x the memory floor"

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from ..harness.trial import seeded
 from ..procedures.stepping import ProcedureStep
 from ..reroll.stepping import TracedStep
 from ..stepping import RuleStep
+from ..wrappers import unwrapped
 from . import schedules
 from .breaks import breaks_of
 from .costs import costs_of, launches_of
@@ -24,7 +24,7 @@ from .fallbacks import fallbacks_of
 from .kernels import kernel_uses
 from .parity import ParityCheck
 from .recompiles import RecompileLog, values_of
-from .replica import Replica, Schedule, params_of
+from .replica import Replica, Schedule, params_of, replicator
 from .report import Compilation, Mismatch, Report
 from .watching import Watcher, owners_by_address
 
@@ -167,12 +167,13 @@ def examine(
         type(optimizer).__name__, len(params), sum(p.numel() for p in sized), active, steps, setup
     )
     with _apart_from_the_user(params[0].device) as warned:
-        examination = _Examination(partial(Replica, optimizer, schedule), report)
+        replicate = replicator(optimizer, schedule)
+        examination = _Examination(replicate, report)
         if examination.train():
             examination.describe(warned, code)
         del examination  # its replicas are as large as the model
         if stock:
-            report.compilations["stock"] = _stock_compilation(Replica(optimizer, schedule), steps)
+            report.compilations["stock"] = _stock_compilation(replicate(), steps)
     return report
 
 
@@ -190,6 +191,7 @@ def explain(
     `stock` adds plain `torch.compile` for comparison, which can take minutes. `code` adds each kernel's
     graph, C++ and Triton.
     """
+    optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"explain() takes a torch.optim.Optimizer instance, not {optimizer!r}")
     if type(steps) is not int or steps < 1:

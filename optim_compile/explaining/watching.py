@@ -76,9 +76,11 @@ class Watcher:
     def bound(
         self, launcher: Launcher, kernel: Kernel, table: "array[int]", shapes: Sequence[Shape]
     ) -> Launcher:
-        return _Watched(
-            launcher, lambda: self._is_on and self.launches.append(Launch(kernel, table.tolist(), shapes))
-        )
+        def note() -> None:
+            if self._is_on:
+                self.launches.append(Launch(kernel, table.tolist(), shapes))
+
+        return _Watched(launcher, note)
 
     def running(self, runner: GraphRunner, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
         if runner is not self.runner:

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 
 _POSITION = re.compile(r'(param_groups\[\d+\]\["params"\])\[(\d+)\]')
-_MOST_NAMES = 6
+_MOST_NAMES = 8
 
 
 def count_of(count: int, singular: str, plural: str | None = None) -> str:
@@ -16,16 +16,23 @@ def duration(seconds: float) -> str:
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
-def listed(parameters: list[str]) -> str:
-    """Neighbours become a slice, and a long list is cut short."""
+def _cut_short(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_NAMES] + ["…"] * (len(items) > _MOST_NAMES))
 
-    def run_of(numbered: tuple[int, str]) -> tuple[str, int]:
-        match = _POSITION.fullmatch(numbered[1])
-        return (match[1], int(match[2]) - numbered[0]) if match else (numbered[1], numbered[0])
 
-    names = []
-    for (prefix, offset), members in groupby(enumerate(parameters), run_of):
-        run = list(members)
-        names.append(f"{prefix}[{run[0][0] + offset}:{run[-1][0] + offset + 1}]" if run[1:] else run[0][1])
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+def _slices(positions: list[int]) -> list[str]:
+    runs = (
+        [position for _, position in run] for _, run in groupby(enumerate(positions), lambda x: x[1] - x[0])
+    )
+    return [f"{run[0]}:{run[-1] + 1}" if run[1:] else str(run[0]) for run in runs]
+
+
+def listed(names: list[str]) -> str:
+    """Parameters that have only a position are gathered by group."""
+    positions: dict[str, list[int]] = {}
+    for name in names:
+        match = _POSITION.fullmatch(name)
+        positions.setdefault(match[1] if match else name, []).extend([int(match[2])] if match else [])
+    return _cut_short(
+        [f"{name}[{_cut_short(_slices(own))}]" if own else name for name, own in positions.items()]
+    )

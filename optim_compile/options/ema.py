@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..wrappers import unwrapped
 from .settings import EMA, NO_OPTIONS
 
 
@@ -32,6 +33,7 @@ def ema_weights(optimizer: Optimizer, model: Module) -> Iterator[None]:
 
     Buffers are not averaged. They may change inside the block, and are put back with the weights.
     """
+    optimizer = unwrapped(optimizer)
     averages, attributes = _averages(optimizer, model), vars(optimizer)
     was_swapped = attributes.get("_shows_average", False)
     with torch.no_grad():
@@ -56,7 +58,7 @@ def refuse_step_on_average(optimizer: Optimizer) -> None:
 
 def ema_state_dict(optimizer: Optimizer, model: Module) -> dict[str, Any]:
     """A copy of `model.state_dict()` with the averaged weights, in the dtype that they are kept in."""
-    averages, state_dict = _averages(optimizer, model), model.state_dict(keep_vars=True)
+    averages, state_dict = _averages(unwrapped(optimizer), model), model.state_dict(keep_vars=True)
     copies: dict[Tensor, Tensor] = {}  # tied weights stay tied
     for name, value in state_dict.items():
         if isinstance(value, Tensor):

@@ -115,7 +115,7 @@ def _is_static(tensor: Tensor) -> bool:
 def obstacle_of(strand: Strand, unaddressable: set[Cell]) -> str | None:
     for op in strand.ops:
         if op.call is None:
-            return f"`{name_of(op.node).removesuffix('_')}` is not elementwise"
+            return f"`{name_of(op.node).removesuffix(' (unknown)_').removesuffix('_')}` is not elementwise"
     own = [cell for cell in strand.cells if cell not in strand.borrowed]
     if not all(_is_static(cell.example) for cell in own) or unaddressable.intersection(strand.cells):
         return "a tensor is sparse, changes shape or has no plain storage"

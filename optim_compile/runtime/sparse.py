@@ -15,7 +15,7 @@ from ..slots import Slot
 from ..totals import Part
 from ..work import Work
 from . import memory
-from .backend import Launcher
+from .backend import Kernel, Launcher
 from .bucket import Members
 from .pointer_table import PointerTable
 from .spec import GRAD_POSITION, KernelSpec, RuleKernels
@@ -69,7 +69,8 @@ class SparseBucket:
         self._gradients = [_Gradient(slot, spec.backend) for slot in slots]
         self._shapes: list[Shape] = []
         self._launchers: dict[str | None, Launcher] = {}
-        self.release()
+        self._entries: list[Any] = []  # kept alive until the launch
+        self._to_bump: list[Tensor] = []
         if not self.refresh(work, None):
             raise RuntimeError("the indices of a sparse gradient were freed")
 
@@ -80,7 +81,7 @@ class SparseBucket:
         self._shapes, self._table = shapes, PointerTable(shapes, members.groups, columns)
         self._table.point_at(members.addresses, GRAD_POSITION + 1)
         self._index_position = columns - 2
-        kernels = {None: self._kernels.update, **self._kernels.totals}
+        kernels: dict[Any, Kernel] = {None: self._kernels.update, **self._kernels.totals}
         self._launchers = {name: kernel.bind(self._table.words, shapes) for name, kernel in kernels.items()}
 
     def refresh(self, work: Work, written_memory: memory.WrittenMemory | None) -> bool:
@@ -123,8 +124,7 @@ class SparseBucket:
         return self._launchers[name].total(scalars)
 
     def release(self) -> None:
-        self._entries: list[Any] = []
-        self._to_bump: list[Tensor] = []
+        self._entries, self._to_bump = [], []
 
     def launch(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
         if self._to_bump:
