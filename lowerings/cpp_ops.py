@@ -85,7 +85,7 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
         elif value.op == "constant":
             expression = _literal(value.literal)
         elif value.op == "extent":
-            expression = " * ".join(f"row.shape({column})" for column in table.axis_columns(value.literal))
+            expression = table.extent(value.literal, "row.shape({})".format)
         elif value.op == "to_dtype" and value.args[0].dtype == torch.bool:  # a cast would not vectorise
             expression = f"pick({program.names[value.args[0]]}, ({ctype})1, ({ctype})0)"
         elif value.op in _OPS:

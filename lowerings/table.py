@@ -8,6 +8,7 @@ The *shape table* does not change. After its fixed columns comes the offset of e
 memory, in 8-byte words. Only a program with reductions or a sparse gradient reads it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ ABSENT = -1  # in the NUMEL column: leave this parameter and its counters alone
 
 # The shape table starts with the fields of `Shape`.
 AXIS_COLUMNS = {STACK: 0, DOWN: 1, ACROSS: 2}
-INDEX_LIMIT = 3
+INDEX_LIMIT, ELSEWHERE = 3, 4
 
 
 class Shape(NamedTuple):
@@ -32,6 +33,7 @@ class Shape(NamedTuple):
     height: int = 1
     width: int = 1
     index_limit: int = 0  # how many rows a sparse gradient's parameter has
+    elsewhere: int = 0  # elements of a shard's tensor that other ranks hold
 
     def box(self, domain: int) -> tuple[int, int, int]:
         """The domain's points as a stack of matrices, so that one kind of loop serves every domain."""
@@ -53,5 +55,7 @@ def scratch_dtype(value: Value) -> torch.dtype:
     return torch.float64 if value.dtype.itemsize == 8 else torch.float32
 
 
-def axis_columns(axes: float) -> list[int]:
-    return [column for axis, column in AXIS_COLUMNS.items() if int(axes) & axis]
+def extent(axes: float, read: Callable[[int], str]) -> str:
+    """As source code, given how to read a column of the shape table."""
+    lengths = " * ".join(read(column) for axis, column in AXIS_COLUMNS.items() if int(axes) & axis)
+    return f"{lengths} + {read(ELSEWHERE)}"

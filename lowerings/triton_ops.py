@@ -140,9 +140,8 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
         elif value.op == "constant":
             expression = _constant(value)
         elif value.op == "extent":
-            columns = table.axis_columns(value.literal)
-            lengths = (f"tl.load(shapes + {column} * rows + r, mask=live, other=1)" for column in columns)
-            expression = f"({' * '.join(lengths)}).to(tl.float64)"
+            length = table.extent(value.literal, "tl.load(shapes + {} * rows + r, mask=live, other=1)".format)
+            expression = f"({length}).to(tl.float64)"
         elif value.op == "to_dtype":
             expression = cast(program.names[value.args[0]], value.dtype)
         elif value.op in ops:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from .adapters import core
+from . import zero
+from .adapters import core, distributed
 from .graph.declarations import is_whole_function
 from .options import checkpoints
 from .options.readings import count_of_skips, dtype_and_device
@@ -27,6 +28,16 @@ def loss_of(closure: Closure | None) -> Any:
         return None
     with torch.enable_grad():
         return closure()
+
+
+def refuse_hidden_shards(optimizer: Optimizer, options: StepOptions) -> None:
+    params = (
+        (param for group in optimizer.param_groups for param in group["params"]) if options.needs_norm else ()
+    )
+    if any(map(distributed.is_flattened_by_fsdp1, params)):
+        raise ValueError(
+            "FullyShardedDataParallel hides its shards from the norm; use its `clip_grad_norm_`, or FSDP2"
+        )
 
 
 def _with_hooks(compiled: bool) -> Callable[..., Any]:
@@ -94,6 +105,7 @@ class ManagedStep(Optimizer):
 
         dynamo.trace_as_plain_object(type(self))
         vars(self)["_runtime"] = self._make_runtime()
+        zero.join(self, distributed.constructing_zero())
 
     @classmethod
     def _refuse(cls, options: StepOptions) -> None:
@@ -104,6 +116,7 @@ class ManagedStep(Optimizer):
             )
 
     def _set_options(self, options: StepOptions) -> None:
+        refuse_hidden_shards(self, options)
         if options != NO_OPTIONS and getattr(self, "defaults", {}).get("differentiable"):
             raise ValueError(DIFFERENTIABLE_WITH_OPTIONS)
         self._refuse(options)

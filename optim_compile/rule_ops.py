@@ -36,6 +36,6 @@ def mean_square(x: Any, dim: int | None = None) -> Any:
     if has_torch_function_unary(x):
         return handle_torch_function(mean_square, (x,), x, dim)
     if dim is not None:
-        return torch.linalg.vector_norm(x, dim=dim, keepdim=True).square_().div_(max(x.size(dim), 1))
+        return torch.linalg.vector_norm(x, dim=dim, keepdim=True).square().div_(max(x.size(dim), 1))
     wide = torch.promote_types(x.dtype, torch.float32)
-    return torch.linalg.vector_norm(x, dtype=wide).square_().div_(max(x.numel(), 1))
+    return torch.linalg.vector_norm(x, dtype=wide).square().div_(max(x.numel(), 1))

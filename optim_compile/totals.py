@@ -25,7 +25,8 @@ def _sum(parts: Iterable[Part]) -> Part:
 def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> None:
     """In order, since each may use those before it. The gradient norm may decide to skip the step."""
     for name in work.rule.totals:
-        total = work.shared[name] = _sum(parts_of(name))
+        total, peers = _sum(parts_of(name)), vars(work.optimizer).get("_peers")
+        total = work.shared[name] = peers.sum(total) if peers else total
         if name == GRAD_SQUARE:
             work.found_inf = record_norm(work.optimizer, total**0.5, work.found_inf)
 

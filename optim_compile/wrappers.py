@@ -4,6 +4,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from . import zero
+from .adapters import distributed
+
 
 def _is_a(thing: object, package: str, name: str) -> bool:
     return any(cls.__name__ == name and package in cls.__module__ for cls in type(thing).__mro__)
@@ -14,7 +17,7 @@ def _inner(wrapper: Any) -> Optimizer | None:
         wrapper, "lightning", "LightningOptimizer"
     ):
         return wrapper.optimizer
-    return None
+    return distributed.inside_zero(wrapper)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -31,4 +34,6 @@ def rebind(wrapper: Any) -> None:
 
             wrapper._optimizer_original_step_method = inner.step
             wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, inner.step)
+        if distributed.inside_zero(wrapper) is inner and hasattr(inner, "_step_options"):
+            zero.join(inner, wrapper)
         wrapper = inner

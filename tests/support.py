@@ -1,6 +1,7 @@
 """Shared by the tests: the ways to run an optimizer, and a pair of optimizers stepped side by side."""
 
 import inspect
+import math
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.nn import Parameter
+from torch.nn.utils import clip_grad_norm_
 
 import optim_compile as oc
 from optim_compile.harness.configs import CONFIGS
@@ -158,6 +160,43 @@ class Pair:
             self.stock.step()
             assert_same(self.ours, self.stock, **tolerances)
         return launches
+
+
+class Recipe:
+    """A stock optimizer with clipping, a skip and an average around its step."""
+
+    def __init__(self, optimizer, max_grad_norm=math.inf, skip_nonfinite=False, ema_decay=0.0):
+        self.optimizer, self.limit, self.skips, self.decay = (
+            optimizer,
+            max_grad_norm,
+            skip_nonfinite,
+            ema_decay,
+        )
+        self.averages = {}
+
+    def step(self):
+        active = [param for param in params_of(self.optimizer) if param.grad is not None]
+        for param in active:
+            param.grad = param.grad.to_dense() if param.grad.is_sparse else param.grad
+        self.norm = clip_grad_norm_(active, self.limit)
+        if self.skips and not self.norm.isfinite():
+            return
+        for param in active:
+            self.averages.setdefault(param, param.detach().clone())
+        self.optimizer.step()
+        for param in active:
+            self.averages[param].lerp_(param.detach(), 1 - self.decay)
+
+    def check(self, ours):
+        for mine, theirs in zip(params_of(ours), params_of(self.optimizer)):
+            state = self.optimizer.state.get(theirs, {})
+            if self.decay and theirs in self.averages:
+                state = state | {"param_ema": self.averages[theirs]}
+            torch.testing.assert_close(
+                [mine, ours.state.get(mine, {})], [theirs, state], rtol=2e-5, atol=2e-6, check_device=False
+            )
+        if hasattr(ours, "grad_norm"):
+            torch.testing.assert_close(ours.grad_norm, self.norm, equal_nan=True, check_device=False)
 
 
 def run_python(script, **options):

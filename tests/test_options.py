@@ -10,6 +10,7 @@ from support import (
     EAGER_PATHS,
     GPU,
     NAMES,
+    Recipe,
     assert_same,
     build,
     changes_nothing,
@@ -24,48 +25,10 @@ from support import (
     with_options,
 )
 from torch.nn import Parameter
-from torch.nn.utils import clip_grad_norm_
 
 import optim_compile as oc
 
 ALL = {"max_grad_norm": 2.0, "skip_nonfinite": True, "ema_decay": 0.7}
-
-
-class Recipe:
-    """A stock optimizer with clipping, a skip and an average around its step."""
-
-    def __init__(self, optimizer, max_grad_norm=math.inf, skip_nonfinite=False, ema_decay=0.0):
-        self.optimizer, self.limit, self.skips, self.decay = (
-            optimizer,
-            max_grad_norm,
-            skip_nonfinite,
-            ema_decay,
-        )
-        self.averages = {}
-
-    def step(self):
-        active = [param for param in params_of(self.optimizer) if param.grad is not None]
-        for param in active:
-            param.grad = param.grad.to_dense() if param.grad.is_sparse else param.grad
-        self.norm = clip_grad_norm_(active, self.limit)
-        if self.skips and not self.norm.isfinite():
-            return
-        for param in active:
-            self.averages.setdefault(param, param.detach().clone())
-        self.optimizer.step()
-        for param in active:
-            self.averages[param].lerp_(param.detach(), 1 - self.decay)
-
-    def check(self, ours):
-        for mine, theirs in zip(params_of(ours), params_of(self.optimizer)):
-            state = self.optimizer.state.get(theirs, {})
-            if self.decay and theirs in self.averages:
-                state = state | {"param_ema": self.averages[theirs]}
-            torch.testing.assert_close(
-                [mine, ours.state.get(mine, {})], [theirs, state], rtol=2e-5, atol=2e-6, check_device=False
-            )
-        if hasattr(ours, "grad_norm"):
-            torch.testing.assert_close(ours.grad_norm, self.norm, equal_nan=True, check_device=False)
 
 
 def beside_recipe(name, path, make=None, **options):

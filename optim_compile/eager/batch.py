@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..adapters.distributed import sharded_like, whole
 from ..rule import Hypers, Variant, is_on_host
 from .tensor_list import LoopList, TensorList
 
@@ -115,6 +116,16 @@ def _plain_copy(batch: Batch) -> tuple[Batch, Any]:
     return plain, entries
 
 
+def update_gathered(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
+    """One DTensor whose rule needs whole matrices."""
+    originals = [column[0] for column in (batch.params, *batch.state)]
+    param, *state = copies = [[whole(tensor)] for tensor in originals]
+    gathered = batch._replace(params=param, grads=[whole(batch.grads[0])], state=state)
+    update(gathered, hypers, has_tensor_hypers, foreach=False)
+    for original, (copy,) in zip(originals, copies):
+        original.copy_(sharded_like(original, copy))
+
+
 def update_alone(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
     """One parameter, perhaps sparse or a conjugate view: those update plain copies and write them back."""
     rule, first_buffer, grad = batch.variant.rule, len(batch.variant.counter_keys), batch.grads[0]
@@ -142,5 +153,5 @@ def total(
             grads = grads / grad_scale.to(part.grads[0].device).reshape(())
         state = part.namespace(map(kind, part.state))
         terms += batch.variant.total(name, kind(part.params), grads, state, hypers).tensors
-    result = torch.stack(terms).sum()
+    result = whole(torch.stack(terms).sum())
     return result.item() if is_on_host(result) else result

@@ -11,7 +11,15 @@ from ..slots import Slot, commit, gather
 from ..totals import take_totals
 from ..work import Selection, Work
 from .batch import Batch, update
-from .slot_updates import partition, settings_of, total_of_batches, total_of_slots, update_slots, uses_foreach
+from .slot_updates import (
+    needs_gathering,
+    partition,
+    settings_of,
+    total_of_batches,
+    total_of_slots,
+    update_slots,
+    uses_foreach,
+)
 
 
 class _Checked:
@@ -98,5 +106,6 @@ class EagerEngine:
         # Not worth remembering while the set of gradients keeps changing.
         active, last_active = [slot.index for slot in slots], self._last_active
         self._last_active = active
-        if active == last_active and not any(s.doubt or s.grad.layout is not torch.strided for s in slots):
+        stand_alone = (s.doubt or s.grad.layout is not torch.strided or needs_gathering(s) for s in slots)
+        if active == last_active and not any(stand_alone):
             self._checked = _Checked(work, variants, slots)

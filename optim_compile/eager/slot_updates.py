@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import is_dtensor
 from ..rule import Group, Hypers, Variant, is_on_host
 from ..slots import Slot, is_expanded
 from ..work import Work
-from .batch import Batch, total, update, update_alone
+from .batch import Batch, total, update, update_alone, update_gathered
 
 
 class Settings(NamedTuple):
@@ -44,9 +45,10 @@ def partition(slots: Sequence[Slot]) -> list[list[Slot]]:
     parts = defaultdict(list)
     for slot in slots:
         on_host = tuple(is_on_host(slot.state[key]) for key in slot.variant.counter_keys)
-        parts[slot.group, slot.variant, slot.param.device, slot.param.dtype, slot.is_new, on_host].append(
-            slot
-        )
+        mesh = getattr(slot.param, "device_mesh", None)  # a foreach op takes DTensors of one mesh only
+        parts[
+            slot.group, slot.variant, mesh, slot.param.device, slot.param.dtype, slot.is_new, on_host
+        ].append(slot)
     return list(parts.values())
 
 
@@ -79,6 +81,10 @@ def _unscale(work: Work, slots: Sequence[Slot]) -> None:
             slot.grad.div_(work.grad_scale.to(slot.grad.device).reshape(()))
 
 
+def needs_gathering(slot: Slot) -> bool:
+    return is_dtensor(slot.param) and any(item.per != "element" for item in slot.variant.buffers)
+
+
 def _stands_alone(slot: Slot) -> bool:
     return bool(slot.doubt) or slot.grad.is_sparse
 
@@ -107,9 +113,14 @@ def update_slots(work: Work, slots: Sequence[Slot]) -> None:
                 update_alone(_batch([slot]), *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if not slot.doubt]
     _unscale(work, slots)
+    together = []
     for slot in slots:
         if slot.grad.is_sparse:
             update_alone(_batch([slot]), *settings[slot.group, slot.variant])
-    for part in partition([slot for slot in slots if not slot.grad.is_sparse]):
+        elif needs_gathering(slot):
+            update_gathered(_batch([slot]), *settings[slot.group, slot.variant])
+        else:
+            together.append(slot)
+    for part in partition(together):
         group, foreach = part[0].group, uses_foreach(work.groups[part[0].group], part[0].param)
         update(_batch(part), *settings[group, part[0].variant], foreach)

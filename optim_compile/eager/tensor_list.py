@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..adapters.distributed import is_dtensor
 from ..polyfills import tensor_ops
 
 # Ops whose foreach form takes one 0-d tensor, and takes it on its fast path.
@@ -52,7 +53,8 @@ class TensorList:
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
         foreach = _foreach_op(name) if self.uses_foreach else None
-        if name == "norm" and self.uses_foreach and not args and kwargs.keys() <= {"dtype"}:
+        is_plain_norm = name == "norm" and not args and kwargs.keys() <= {"dtype"}
+        if is_plain_norm and self.uses_foreach and not is_dtensor(self.tensors[0]):  # it misreads `dtype`
             return type(self)(torch._foreach_norm(list(self.tensors), **kwargs))
         for key, value in kwargs.items():
             if key not in tensor_ops.SCALAR_KEYWORDS:

@@ -51,7 +51,9 @@ def replicate(optimizer: Any, memo: dict[int, Any]) -> Any:
     replica = memo[id(optimizer)] = cls.__new__(cls)
     for param in params_of(optimizer):
         _copy_parameter(param, memo)
-    attributes = {name: value for name, value in vars(optimizer).items() if name not in ("_runtime", "step")}
+    attributes = {
+        name: value for name, value in vars(optimizer).items() if name not in ("_runtime", "_peers", "step")
+    }
     for name, value in attributes.items():
         if isinstance(value, Optimizer) and id(value) not in memo:
             replicate(value, memo)

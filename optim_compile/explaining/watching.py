@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..adapters.distributed import local
 from ..adapters.traffic import ByteCounter
 from ..lowerings.table import Shape
 from ..reroll.graph_runner import GraphRunner
 from ..runtime import memory
-from ..runtime.backend import Kernel, Launcher
+from ..runtime.backend import ALL_STAGES, Kernel, Launcher
 from ..runtime.eligibility import dense_part
 from ..runtime.observing import OBSERVER
 from .replica import params_of
@@ -34,8 +35,8 @@ def owners_by_address(optimizer: Optimizer) -> dict[int, Owner]:
     for position, param in enumerate(params_of(optimizer)):
         grad = None if param.grad is None else dense_part(param.grad)
         for role, value in (("param", param), ("grad", grad), *optimizer.state.get(param, {}).items()):
-            if isinstance(value, Tensor) and memory.has_address(value) and value.numel():
-                owners.setdefault(value.data_ptr(), Owner(position, str(role)))
+            if isinstance(value, Tensor) and memory.has_address(local(value)) and local(value).numel():
+                owners.setdefault(local(value).data_ptr(), Owner(position, str(role)))
     return owners
 
 
@@ -43,17 +44,17 @@ class _Watched:
     def __init__(self, launcher: Launcher, note: Any) -> None:
         self._launcher, self._note = launcher, note
 
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
-        self._note()
-        self._launcher(scalars, found_inf)
+    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
+        if stage <= 0:
+            self._note()
+        self._launcher(scalars, found_inf, stage)
 
-    def total(self, scalars: Sequence[Any]) -> float | Tensor:
-        self._note()
-        return self._launcher.total(scalars)
+    def sum_of_results(self) -> float | Tensor:
+        return self._launcher.sum_of_results()
 
     @property
-    def results(self) -> Tensor:
-        return self._launcher.results
+    def slots(self) -> Tensor:
+        return self._launcher.slots
 
 
 class Watcher:

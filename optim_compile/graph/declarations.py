@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import is_dtensor
 from ..new_state import initial_state, late_state
 from ..runtime.handle import optimizer_of
 from ..runtime.memory import has_address
@@ -97,6 +98,11 @@ def is_whole_function() -> bool:
     from ..adapters.dynamo import Trace
 
     return core.is_step_code(Trace().root_code)
+
+
+@core.constant_while_tracing
+def has_dtensors(handle: Tensor) -> bool:
+    return any(map(is_dtensor, _begin(handle)[1].params))
 
 
 @core.constant_while_tracing

@@ -10,7 +10,7 @@ from ..new_state import initial_state, late_state
 from ..options.readings import dtype_and_device
 from ..rule import nan_for_none
 from . import ops  # noqa: F401  (registers the ops)
-from .declarations import declarations, needs_arguments
+from .declarations import declarations, has_dtensors, needs_arguments
 
 
 @core.constant_while_tracing
@@ -27,9 +27,16 @@ def _real_copy(tensor: Tensor) -> Tensor:
     return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
 
 
+@core.never_traced
+def _update_outside_graph(optimizer: Any) -> None:
+    optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
+
+
 def update_in_graph(optimizer: Any) -> None:
     handle = optimizer._runtime.handle
     if needs_arguments(handle):
+        if has_dtensors(handle):
+            return _update_outside_graph(optimizer)  # an op cannot take DTensors
         with torch.no_grad():
             _update_with_arguments(optimizer, handle)
     else:

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.autograd import profiler_legacy
+from torch import distributed
+from torch.autograd import profiler, profiler_legacy
 
 from ..runtime.backend import COMPILE_RANGE, LAUNCH_RANGES, UPLOAD_RANGE
 from .counts import EAGER, Count
@@ -71,8 +72,10 @@ def _tally(event: Any, launches: Launches) -> None:
 def count_launches() -> Iterator[Launches]:
     """The result is filled in when the block ends."""
     launches = Launches()
-    # The newer profiler writes to stderr at each start and stop.
-    with profiler_legacy.profile() as profile:
+    # The newer profiler writes to stderr at each start and stop, but only it can follow a collective.
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    profile: Any = (profiler if is_distributed else profiler_legacy).profile()
+    with profile:
         yield launches
     for event in profile.function_events:
         if event.cpu_parent is None:

@@ -14,18 +14,18 @@ def adafactor(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     eps1 = where(eps1 != eps1, limits.eps, eps1)
     state.step += 1
     weight = state.step**h.beta2_decay
-    step_size = at_least(mean_square(param).sqrt_(), eps2) * at_most(h.lr, state.step**-0.5)
+    step_size = at_least(mean_square(param).sqrt(), eps2) * at_most(h.lr, state.step**-0.5)
     if h.has_weight_decay:
         param.mul_(1 - h.lr * h.weight_decay)
     if h.is_matrix:
         rows = state.row_var.lerp_(mean_square(grad, -1), weight)
         columns = state.col_var.lerp_(mean_square(grad, -2), weight)
         # The roots are taken before the product, so no element needs one.
-        scale = (rows / rows.mean(-2, keepdim=True).clamp_min_(eps1)).rsqrt_() * columns.rsqrt()
+        scale = (rows / rows.mean(-2, keepdim=True).clamp_min(eps1)).rsqrt_() * columns.rsqrt()
     else:
         scale = state.variance.lerp_(grad * grad, weight).rsqrt()
     update = scale.clamp_max_(at_most(1 / at_least(eps1, 1e-300), limits.max)).mul_(grad)
-    param.addcmul_(update, step_size / at_least(mean_square(update).sqrt_() / h.d, 1.0), value=-1)
+    param.addcmul_(update, step_size / at_least(mean_square(update).sqrt() / h.d, 1.0), value=-1)
 
 
 class Adafactor(RuleOptimizer):

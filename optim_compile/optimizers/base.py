@@ -58,7 +58,8 @@ class RuleOptimizer(RuleStep):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name in OptionKeywords.__annotations__.keys() - self.defaults.keys() - set(self.rule.group_keys):
-            if isinstance(param_group, dict) and name in param_group:
+            # ZeRO copies its constructor's keywords into the groups.
+            if isinstance(param_group, dict) and name in param_group and "_peers" not in vars(self):
                 warnings.warn(
                     f"`{name}` applies to the whole optimizer; in a group it does nothing", stacklevel=2
                 )

@@ -20,6 +20,11 @@ def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
         state_dict["param_groups"][0][_SKIPS] = int(optimizer.skipped_steps)
 
 
+def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:
+    if (skips := groups[0].pop(_SKIPS, 0)) or optimizer._step_options.skip_nonfinite:
+        optimizer.skipped_steps = count_of_skips(optimizer, skips)
+
+
 def saved_parameters(optimizer: Any, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
     """The key and the parameter of each entry of a checkpoint's state."""
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
@@ -47,9 +52,8 @@ class Loading:
     def after(self, optimizer: Any) -> None:
         for param, key, value, dtype in self._kept:
             optimizer.state[param][key] = value.to("cpu" if key == NOISE_COUNTER else param.device, dtype)
-        options, skips = optimizer._step_options, optimizer.param_groups[0].pop(_SKIPS, 0)
-        if options.skip_nonfinite or skips:
-            optimizer.skipped_steps = count_of_skips(optimizer, skips)
+        load_skips(optimizer, optimizer.param_groups)
+        options = optimizer._step_options
         has_average = any(key == EMA for _, key, _, _ in self._kept)
         if has_average and options.ema_decay is None:
             message = "the checkpoint holds an average of the weights, which only `ema_decay=` will update"

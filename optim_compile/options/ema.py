@@ -9,22 +9,26 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..adapters.distributed import reshard
 from ..wrappers import unwrapped
 from .settings import EMA, NO_OPTIONS
 
 
-def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
+def _averages(optimizer: Any, model: Module) -> dict[Tensor, Tensor]:
     """A parameter that has never been updated has none, and stands for itself."""
-    owned = {param for group in optimizer.param_groups for param in group["params"]}
-    params: list[Tensor] = [param for param in model.parameters() if param in owned]
-    if not params:
-        raise ValueError("none of the model's parameters belongs to this optimizer")
+    reshard(model)
+    owned = [param for group in optimizer.param_groups for param in group["params"]]
     averages = {
-        param: optimizer.state[param][EMA] for param in params if EMA in optimizer.state.get(param, ())
+        param: optimizer.state[param][EMA] for param in owned if EMA in optimizer.state.get(param, ())
     }
     if not averages and getattr(optimizer, "_step_options", NO_OPTIONS).ema_decay is None:
         raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
-    return averages
+    if peers := vars(optimizer).get("_peers"):
+        averages = peers.all_averages(averages)
+    params = set(model.parameters())
+    if params.isdisjoint([*owned, *averages]):
+        raise ValueError("none of the model's parameters belongs to this optimizer")
+    return {param: average for param, average in averages.items() if param in params}
 
 
 @contextmanager
@@ -46,6 +50,7 @@ def ema_weights(optimizer: Optimizer, model: Module) -> Iterator[None]:
         yield
     finally:
         attributes["_shows_average"] = was_swapped
+        reshard(model)
         with torch.no_grad():
             for tensor, before in saved:
                 tensor.copy_(before)

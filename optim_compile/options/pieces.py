@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
+from ..adapters.distributed import is_dtensor, local, with_shard
 from ..lowerings.rounding import round_stochastically
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, Update
 from ..rule_ops import at_least
@@ -64,6 +66,13 @@ def _stored_as(state_dtype: torch.dtype | None, param_dtype: torch.dtype) -> tor
     return param_dtype if state_dtype is None or param_dtype.is_complex else state_dtype
 
 
+def _rounded(x: Any, counter: Any, stream: int) -> Any:
+    if not isinstance(x, Tensor):  # a list that acts like one
+        return handle_torch_function(_rounded, (x,), x, counter, stream)
+    rounded = round_stochastically(local(x), counter, stream)
+    return with_shard(x, rounded) if is_dtensor(x) else rounded
+
+
 def _widened(
     inner: Update,
     keys: tuple[str, ...],
@@ -88,9 +97,9 @@ def _widened(
             counter = torch.tensor(counter, dtype=torch.float64, device="cpu")
         for stream, key in enumerate(present):
             if _stored_as(state_dtype, state.param_dtype) == torch.bfloat16:
-                setattr(state, key, round_stochastically(getattr(state, key).float(), counter, stream))
+                setattr(state, key, _rounded(getattr(state, key).float(), counter, stream))
         if rounds_param and state.param_dtype == torch.bfloat16:
-            wide_param = round_stochastically(wide_param, counter, len(present))
+            wide_param = _rounded(wide_param, counter, len(present))
     if wide_param is not param:
         param.copy_(wide_param)
 

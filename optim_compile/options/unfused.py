@@ -1,19 +1,40 @@
 """The options as ordinary torch ops around a step that has no rule."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..adapters.distributed import groups_of, is_dtensor, is_pending_sum, local, whole
 from ..rule import CLIP_EPSILON
 from .pieces import at_least_float32, clip_factor, start_average
-from .readings import record_norm
+from .readings import dtype_and_device, record_norm
 from .settings import EMA
 
 
 def _with_gradients(optimizer: Any) -> list[Any]:
     return [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+
+
+def _norm_of(grads: list[Any], optimizer: Any) -> Tensor:
+    squares = defaultdict(list)
+    for grad in grads:
+        values = whole(grad) if is_dtensor(grad) and is_pending_sum(grad) else grad
+        groups, values = groups_of(values), local(values.coalesce().values() if values.is_sparse else values)
+        squares[groups].append(
+            torch.linalg.vector_norm(values, dtype=at_least_float32(values.dtype)).square()
+        )
+    dtype, device = dtype_and_device(optimizer, "grad_norm")
+    total: Any = torch.zeros((), dtype=dtype, device=device)
+    for groups, terms in squares.items():
+        part = torch.stack([term.to(device, dtype) for term in terms]).sum()
+        for group in groups:
+            torch.distributed.all_reduce(part, group=group)
+        total += part
+    peers = vars(optimizer).get("_peers")
+    return (peers.sum(total) if peers else total).sqrt()
 
 
 @torch.no_grad()
@@ -23,9 +44,7 @@ def admits_gradients(optimizer: Any) -> bool:
     if not options.needs_norm:
         return True
     grads = [param.grad for param in _with_gradients(optimizer)]
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    norms = [torch.linalg.vector_norm(value, dtype=at_least_float32(value.dtype)) for value in values]
-    norm = torch.nn.utils.get_total_norm(norms)
+    norm = _norm_of(grads, optimizer)
     if vars(optimizer).get("grad_scale") is not None:
         norm = norm / optimizer.grad_scale.reshape(())
     skips = record_norm(optimizer, norm, vars(optimizer).get("found_inf"))

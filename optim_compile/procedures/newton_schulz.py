@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import sharded_like, whole
 
 # A batch needs up to four times its size in scratch. On a CPU, one that outgrows the cache is slower.
 _CPU_BATCH_ELEMENTS = 3 << 19
@@ -44,14 +45,15 @@ def _transposed_if(condition: bool, matrix: Tensor) -> Tensor:
 
 
 class Lone:
-    """A tensor subclass, which can share no memory with plain tensors."""
+    """A tensor subclass, which can share no memory with plain tensors. A DTensor is gathered first."""
 
     def __init__(self, like: Tensor) -> None:
         self.inputs = [torch.empty_like(like, dtype=torch.bfloat16)]
 
     def orthogonalized(self, iteration: Iteration) -> list[Tensor]:
-        is_tall = _is_tall(self.inputs[0])
-        return [_transposed_if(is_tall, iteration.run(_transposed_if(is_tall, self.inputs[0])))]
+        (given,), is_tall = self.inputs, _is_tall(self.inputs[0])
+        result = _transposed_if(is_tall, iteration.run(_transposed_if(is_tall, whole(given))))
+        return [sharded_like(given, result)]
 
 
 class Stack:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import is_dtensor
 from ..lowerings.program import Program
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
@@ -22,18 +23,20 @@ LAUNCH_RANGES = {"cpp": "optim_compile::launch_cpp", "triton": "optim_compile::l
 COMPILE_RANGE = "optim_compile::compile"
 UPLOAD_RANGE = "optim_compile::upload"
 
+ALL_STAGES = -1
+
 
 class Launcher(Protocol):
     """A kernel bound to one pointer table, which the caller may edit between launches."""
 
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None: ...
+    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None: ...
 
-    def total(self, scalars: Sequence[Any]) -> float | Tensor:
-        """Launches, and sums the one result over the rows. A tensor if the host must not wait for it."""
+    def sum_of_results(self) -> float | Tensor:
+        """Of the first result, over the rows. A tensor if the host must not wait for it."""
 
     @property
-    def results(self) -> Tensor:
-        """Of the last launch, as float64 [result, row]; zero for an absent row. The next overwrites them."""
+    def slots(self) -> Tensor:
+        """As float64 [slot, row]. The first are the last launch's results, which are zero for an absent row."""
 
 
 MakeLauncher = Callable[["array[int]", Sequence[Shape]], Launcher]
@@ -68,6 +71,8 @@ class Kernel:
 
     def obstacle(self, tensor: Tensor) -> str | None:
         """For a dense tensor whose operands all share its layout."""
+        if self.manifest["uses_axes"] and is_dtensor(tensor):
+            return "its rows and columns are reduced, which a shard cannot do alone"
         if self.manifest["uses_axes"] and (
             tensor.dim() < 2 or not tensor.is_contiguous() or tensor.is_complex() or not tensor.numel()
         ):
@@ -92,6 +97,8 @@ def common_manifest(schedule: Schedule, source: str) -> Manifest:
         "source": source,
         "results": len(program.results),
         "slots": len(program.results) + len(schedule.slots),
+        "stages": len(schedule.stages),
+        "totals": [(loop.stage, schedule.slots[v], v.op) for loop in schedule.loops for v in loop.totals],
         "stores": sorted(program.stores),
         "uses_axes": program.uses_axes,
         "is_elementwise": not program.uses_axes

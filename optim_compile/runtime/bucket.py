@@ -7,11 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import local
 from ..lowerings import table as layout
+from ..lowerings.table import Shape
 from ..slots import Slot
 from ..totals import Part
 from ..work import Selection, Work
 from . import memory
+from .backend import Kernel
 from .pointer_table import PointerTable
 from .spec import GRAD_POSITION, KernelSpec, RuleKernels
 
@@ -23,38 +26,51 @@ class Members:
 
     def __init__(self, spec: KernelSpec, slots: Sequence[Slot], work: Work) -> None:
         self.selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
-        written = self.selection.written(work)
+        written, _ = self.operands(work)
         self._guard, self.addresses = core.metadata_guard(written), list(map(_address_of, written))
         self.groups = [slot.group for slot in slots]
         # New state reads the second half of the scalar rows, for its first step only.
         self.first_rows = [slot.group + len(work.groups) * slot.is_new for slot in slots]
 
+    def operands(self, work: Work) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors whose memory it writes, and any others that stand for those."""
+        return self.selection.written(work), []
+
+    def gradients(self, work: Work) -> Sequence[Any]:
+        """Empty if they cannot be what they were."""
+        return self.selection.pick(work.grads)
+
+    @staticmethod
+    def shape_of(kernel: Kernel, param: Tensor) -> Shape:
+        return kernel.shape_of(param)
+
     def written(self, work: Work) -> list[Tensor]:
-        """Empty if any has changed or moved."""
-        written = self.selection.written(work)
+        """Column after column. Empty if any has changed or moved."""
+        written, others = self.operands(work)
         is_same = written and self._guard(*written) and list(map(_address_of, written)) == self.addresses
-        return written if is_same else []
+        return (written + others if others else written) if is_same else []
 
 
 class Bucket:
     """Between steps it holds no tensor."""
 
+    members_class = Members
+
     def __init__(self, spec: KernelSpec, kernels: RuleKernels, slots: Sequence[Slot], work: Work) -> None:
         self._unscales, self._rows = spec.unscales, len(slots)
-        self._members = members = Members(spec, slots, work)
-        written, grads = members.selection.written(work), [slot.grad for slot in slots]
+        self._members = members = self.members_class(spec, slots, work)
+        written, grads = members.written(work), [local(slot.grad) for slot in slots]
         self._grad_guard, self._grad_sizes = core.metadata_guard(grads), list(map(memory.range_size, grads))
         self._has_new_state = members.first_rows != members.groups
 
-        params = [slot.param for slot in slots]
-        shapes = list(map(kernels.update.shape_of, params))
-        self._table = PointerTable(shapes, members.first_rows, 1 + len(written) // self._rows)
+        def shapes_for(kernel: Kernel) -> list[Shape]:
+            return [members.shape_of(kernel, slot.param) for slot in slots]
+
+        shapes = shapes_for(kernels.update)
+        self._table = PointerTable(shapes, members.first_rows, 1 + len(members.addresses) // self._rows)
         self._table.point_at(members.addresses, GRAD_POSITION + 1)
         self._launch = kernels.update.bind(self._table.words, shapes)
-        self._totals = {
-            name: kernel.bind(self._table.words, list(map(kernel.shape_of, params)))
-            for name, kernel in kernels.totals.items()
-        }
+        self._totals = {name: k.bind(self._table.words, shapes_for(k)) for name, k in kernels.totals.items()}
 
         self._present: list[bool] | None = None  # None when every gradient is there
         self._grad_addresses: list[int] = []
@@ -66,7 +82,9 @@ class Bucket:
         """Points the table at this step's gradients. False if anything else has changed."""
         if not (written := self._members.written(work)):
             return False
-        grads, present = self._members.selection.pick(work.grads), None
+        grads, present = self._members.gradients(work), None
+        if not grads:
+            return False
         if not self._grad_guard(*grads):
             present = [grad is not None for grad in grads]
             grads = [param.detach() if grad is None else grad for param, grad in zip(written, grads)]
@@ -106,16 +124,19 @@ class Bucket:
         ]
 
     def total(self, name: str, scalars: Sequence[Any]) -> Part:
-        return self._totals[name].total(scalars)
+        self._totals[name](scalars, None)
+        return self._totals[name].sum_of_results()
 
     def release(self) -> None:
         """In place of `launch`."""
         self._to_bump = []
 
-    def launch(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
+    def launch(self, scalars: Sequence[Any], found_inf: Tensor | None, has_run: bool = False) -> None:
+        """`has_run` if its kernel has been run stage by stage, and only the books are left."""
         written, self._to_bump = self._to_bump, []
         if written:
             core.bump_versions(written)
+        if written and not has_run:
             self._launch(scalars, found_inf)
         if self._has_new_state:
             self._table.fill(layout.SCALAR_ROW, self._members.groups)

@@ -21,7 +21,7 @@ from ..errors import KernelUnavailable
 from ..lowerings import cpp, cpp_layout
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
-from .backend import LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
+from .backend import ALL_STAGES, LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
 from .cache import Manifest, fetch
 
 SUFFIX = ".so"
@@ -94,10 +94,7 @@ class _Launcher:
         # NumPy's memory, so that no mode or default of torch's has a say in it.
         slots, scratch = numpy.zeros((manifest["slots"], rows)), numpy.empty(words + 8)
         starts = array("q", [0]) * (rows + 1)
-        self._memory, self._results = (
-            (table, shape_table, slots, scratch, starts),
-            slots[: manifest["results"]],
-        )
+        self._slots, self._memory = slots, (table, shape_table, scratch, starts)
         addresses = (
             *(words.buffer_info()[0] for words in (table, shape_table)),
             slots.ctypes.data,
@@ -108,16 +105,15 @@ class _Launcher:
         self._function = partial(function, *map(ctypes.c_void_p, addresses), ctypes.c_int64(rows))
 
     @cached_property
-    def results(self) -> Tensor:
-        return torch.from_numpy(self._results)
+    def slots(self) -> Tensor:
+        return torch.from_numpy(self._slots)
 
-    def total(self, scalars: Sequence[Any]) -> float:
-        self(scalars, None)
-        return sum(self._results[0].tolist())
+    def sum_of_results(self) -> float:
+        return sum(self._slots[0].tolist())
 
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
+    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
         if found_inf is None or not found_inf:
-            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads(), -1)
+            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads(), stage)
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:

@@ -1,11 +1,13 @@
 """Says why a kernel cannot take a parameter."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local
 from ..slots import LAZY_VIEW, Slot
 from ..work import Work
 from . import memory
@@ -61,10 +63,31 @@ def _sparse_obstacle(work: Work, slot: Slot) -> str | None:
     return None
 
 
+def _sharded_obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
+    """What all ranks can see comes first, so that they agree on which tensors go in a kernel."""
+    elementwise = (item.key for item in slot.variant.buffers if item.per == "element")
+    tensors = [slot.param, slot.grad, *map(slot.state.__getitem__, elementwise)]
+    if not all(are_sharded_alike(slot.param, tensor) for tensor in tensors):
+        return slot.doubt or "it, its gradient and its state are not sharded alike"
+    if is_pending_sum(slot.param):
+        return slot.doubt or "its value is a sum that the ranks have yet to take"
+    state = {key: local(value) for key, value in slot.state.items()}
+    shards = replace(slot, param=local(slot.param), grad=local(slot.grad), state=state)
+    reason = obstacle(work, shards, backend)
+    slot.doubt = shards.doubt
+    if reason is None and len({local(tensor).shape for tensor in tensors}) > 1:
+        raise RuntimeError(
+            f"the shards of {work.describe(slot.index)}, its gradient and its state differ in shape"
+        )
+    return reason
+
+
 def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
     """None if nothing is in the way. Overlap takes all slots to judge, so it is not looked for here."""
+    if is_dtensor(slot.param):
+        return _sharded_obstacle(work, slot, backend)
     param, state, variant = slot.param, slot.state, slot.variant
-    grad = dense_part(slot.grad)
+    grad = dense_part(slot.grad) if slot.grad.is_sparse else slot.grad
     elements, vectors = [param] if slot.grad.is_sparse else [param, grad], list[Tensor]()
     for item in variant.buffers:
         (elements if item.per == "element" else vectors).append(state[item.key])
@@ -92,4 +115,4 @@ def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
 
 
 def dense_part(grad: Tensor) -> Tensor:
-    return core.sparse_parts(grad)[1] if grad.is_sparse else grad
+    return core.sparse_parts(grad)[1] if grad.is_sparse else local(grad)

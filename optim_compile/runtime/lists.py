@@ -78,7 +78,7 @@ class _Source(NamedTuple):
 
 class _Launch:
     def __init__(self, kernel: Kernel, columns: Columns, rows: list[int], has_own_scalars: bool) -> None:
-        self.rows, count = rows, len(columns[0])
+        self.rows, self.result_count, count = rows, kernel.manifest["results"], len(columns[0])
         self.operands = [column * count + row for column in range(len(columns)) for row in rows]
         self.written = [column * count + row for column in kernel.manifest["stores"] for row in rows]
         shapes = [kernel.shape_of(columns[0][row]) for row in rows]
@@ -145,7 +145,7 @@ class KernelLists:
             launch.table.point_at(map(Tensor.data_ptr, map(tensors.__getitem__, launch.operands)))
             core.bump_versions(list(map(tensors.__getitem__, launch.written)))
             launch.launcher(scalars, None)
-            parts.append((launch.rows, launch.launcher.results))
+            parts.append((launch.rows, launch.launcher.slots[: launch.result_count]))
         first = parts[0][1]
         if len(parts) == 1:
             return first.clone() if len(first) else first

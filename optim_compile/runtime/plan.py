@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..adapters.distributed import groups_of, is_dtensor, local
 from ..eager.slot_updates import total_of_slots, update_slots
 from ..rule import Variant
 from ..slots import Slot, check, commit, gather, lacks_state
@@ -15,8 +16,10 @@ from ..totals import Part, take_totals
 from ..work import Work
 from . import memory
 from .bucket import Bucket
+from .collectives import Sharded, run_together
 from .eligibility import OVERLAP, dense_part, obstacle
 from .kernels import backend_for
+from .sharded import ShardedBucket
 from .sparse import SparseBucket
 from .spec import KernelSpec, RuleKernels, load_kernels
 
@@ -65,12 +68,16 @@ def _resting_slots(work: Work, variants: list[Variant], backend: str | None) -> 
 
 
 def _written_spans(slot: Slot) -> list[memory.Span]:
-    return memory.spans_of(slot.written(), slot.index, is_written=True)
+    return memory.spans_of(map(local, slot.written()), slot.index, is_written=True)
 
 
 def _grad_spans(work: Work, slots: Sequence[Slot]) -> list[memory.Span]:
     unscales = work.grad_scale is not None
     return [span for slot in slots for span in memory.spans_of([dense_part(slot.grad)], slot.index, unscales)]
+
+
+def _bucket_class(spec: KernelSpec) -> type[Bucket | SparseBucket]:
+    return SparseBucket if spec.is_sparse else Bucket if spec.shards is None else ShardedBucket
 
 
 class Plan:
@@ -85,8 +92,9 @@ class Plan:
         backend = backend_for(param.device, self._backend)
         assert backend is not None
         dtype = param.dtype if slot.variant.rule.can_adopt_state else param.dtype.to_real()
+        shards = tuple(group.group_name for group in groups_of(param)) if is_dtensor(param) else None
         return KernelSpec(
-            slot.variant, backend, param.device, dtype, counters, self._unscales, slot.grad.is_sparse
+            slot.variant, backend, param.device, dtype, counters, self._unscales, slot.grad.is_sparse, shards
         )
 
     def _placement(self, slot: Slot, found: str | None) -> KernelSpec | str:
@@ -142,9 +150,10 @@ class Plan:
             elif work.grads[slot.index] is not None:
                 eager.append(slot)
         self._buckets: list[Bucket | SparseBucket] = [
-            (SparseBucket if spec.is_sparse else Bucket)(spec, self._kernels_of(spec), members, work)
+            _bucket_class(spec)(spec, self._kernels_of(spec), members, work)
             for spec, members in by_spec.items()
         ]
+        self._sharded = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket)]
         self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
         self._eager = {slot.index: self._addresses(work, slot) for slot in eager}
         planned = {slot.index for members in by_spec.values() for slot in members} | self._eager.keys()
@@ -210,13 +219,30 @@ class Plan:
             with torch.no_grad():
                 update_slots(work, eager)
         found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
+        staged = self._run_across_ranks(work, None, scalars, found_inf) if self._sharded else {}
         for bucket in self._buckets:
-            bucket.launch(scalars, found_inf)
+            if isinstance(bucket, ShardedBucket):
+                bucket.launch(scalars, found_inf, has_run=bucket in staged)
+            else:
+                bucket.launch(scalars, found_inf)
         return True
+
+    def _run_across_ranks(
+        self, work: Work, total: str | None, scalars: list[Any], found_inf: Tensor | None
+    ) -> dict[Any, Sharded]:
+        """Runs the kernels that reduce over shards, with one collective for each stage of them all."""
+        staged = {bucket: launch for bucket in self._sharded if (launch := bucket.in_stages(total))}
+        if staged:
+            run_together(list(staged.values()), scalars, found_inf, len(work.params))
+        return staged
 
     def _parts(self, work: Work, name: str, eager: list[Slot], has_new_state: bool) -> list[Part]:
         scalars = scalar_rows(work, has_new_state)
-        parts = [bucket.total(name, scalars) for bucket in self._buckets]
+        staged = self._run_across_ranks(work, name, scalars, None) if self._sharded else {}
+        parts = [
+            staged[bucket].launcher.sum_of_results() if bucket in staged else bucket.total(name, scalars)
+            for bucket in self._buckets
+        ]
         if eager:
             with torch.no_grad():
                 parts += total_of_slots(work, eager, name)

@@ -121,7 +121,8 @@ class SparseBucket:
         return []  # a gradient that is to be unscaled runs eagerly
 
     def total(self, name: str, scalars: Sequence[Any]) -> Part:
-        return self._launchers[name].total(scalars)
+        self._launchers[name](scalars, None)
+        return self._launchers[name].sum_of_results()
 
     def release(self) -> None:
         self._entries, self._to_bump = [], []

@@ -28,6 +28,7 @@ class KernelSpec(NamedTuple):
     counter_dtypes: tuple[torch.dtype, ...]
     unscales: bool
     is_sparse: bool = False
+    shards: tuple[str, ...] | None = None  # for DTensors, the process groups that divide them
     total: str | None = None  # the kernel gives this total of the rule, and updates nothing
 
     def inputs(self) -> list[Input]:
@@ -98,7 +99,7 @@ def load_kernels(spec: KernelSpec) -> RuleKernels | str:
     """Or the reason that there are none."""
     kernels = {}
     for name in (None, *spec.variant.rule.totals):
-        kernel = load_kernel(spec._replace(total=name), spec.backend, spec.device)
+        kernel = load_kernel(spec._replace(total=name, shards=None), spec.backend, spec.device)
         if isinstance(kernel, str):
             return kernel
         kernels[name] = kernel

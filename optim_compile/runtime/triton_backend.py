@@ -20,7 +20,7 @@ from ..lowerings import triton as printer
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
 from ..lowerings.triton_layout import Area, Launch, areas_of, shape_table
-from .backend import LAUNCH_RANGES, UPLOAD_RANGE, MakeLauncher, common_manifest, profiled
+from .backend import ALL_STAGES, LAUNCH_RANGES, UPLOAD_RANGE, MakeLauncher, common_manifest, profiled
 from .cache import Manifest
 
 SUFFIX = ".py"
@@ -116,12 +116,11 @@ class _Launcher:
         self._uploaded: tuple[bytes, Tensor] | None = None
 
     @property
-    def results(self) -> Tensor:
-        return self._resident.slots[: self._manifest["results"]]
+    def slots(self) -> Tensor:
+        return self._resident.slots
 
-    def total(self, scalars: Sequence[Any]) -> Tensor:
-        self(scalars, None)
-        return self.results.sum()
+    def sum_of_results(self) -> Tensor:
+        return self._resident.slots[0].sum()
 
     def _upload(self, words: Any, dtype: torch.dtype) -> Tensor:
         """Always into fresh memory: a launch that is still queued keeps the table it was given."""
@@ -169,13 +168,13 @@ class _Launcher:
         return _SCALAR.pack(0, address, 0) if dtype == torch.float32 else _SCALAR.pack(0, 0, address)
 
     def _arguments(
-        self, scalars: Sequence[Any], found_inf: Tensor | None, keep: list[Tensor]
+        self, scalars: Sequence[Any], found_inf: Tensor | None, keep: list[Tensor], is_first_stage: bool
     ) -> tuple[Any, ...]:
         # Memory is ordered within one stream only, and what a CUDA graph uploads exists only on replay.
         on_gpu = self._device.type != "cpu"
         stream = torch.cuda.current_stream(self._device) if on_gpu else "host"
         capturing = on_gpu and core.is_capturing()
-        if capturing or self._stream is None or stream != self._stream:
+        if is_first_stage and (capturing or self._stream is None or stream != self._stream):
             self._resident, self._uploaded = self._make_resident(), None
             self._stream = None if capturing else stream
         slots, no_inf, shapes, scratch, _ = self._resident
@@ -190,13 +189,13 @@ class _Launcher:
             return torch.cuda.device(self._device)
         return numpy.errstate(all="ignore")  # masked lanes hold zeros, and get divided by
 
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None) -> None:
+    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
         keep: list[Tensor] = []  # converted hyperparameters, until the launches are queued
         with self._context():
-            arguments = profiled(UPLOAD_RANGE, self._arguments, scalars, found_inf, keep)
+            arguments = profiled(UPLOAD_RANGE, self._arguments, scalars, found_inf, keep, stage <= 0)
             for launch, function in self._functions.items():
                 programs, *blocks = self._resident.grids[launch]
-                if programs:
+                if programs and stage in (ALL_STAGES, launch.stage):
                     run = partial(function[(programs,)], **_BUILD_OPTIONS)
                     profiled(LAUNCH_RANGES["triton"], run, *arguments, *blocks)
 
