@@ -169,15 +169,17 @@ class _LoopPrinter:
         self.operands = {position: self.program.identifier(position) for position in loop.operands}
         self.entries = [position for position in self.operands if inputs[position].kind is Kind.ENTRIES]
         self.dense = [position for position in self.operands if position not in self.entries]
-        self.float16 = [position for position in self.dense if inputs[position].dtype == torch.float16]
         self.spread = [value for value in loop.borrowed if value.domain is not loop.domain]
         self.folded = [value for value in loop.reductions if value.domain is not Domain.TENSOR]
         self.has_axes = bool(self.spread or self.folded)
+        is_interleaved = self.program.is_channels_last and self.has_axes and loop.domain is Domain.ELEMENT
+        self.interleaved = self.dense if is_interleaved else []
+        self.float16 = [p for p in self.dense if inputs[p].dtype == torch.float16 and not is_interleaved]
         widest = max((inputs[position].dtype.itemsize for position in self.operands), default=4)
         self.tile = "WIDE_TILE" if self.has_axes else str(_TILE_BYTES // widest)
 
     def element(self, position: int) -> str:
-        is_tiled = position in self.float16 or position in self.entries
+        is_tiled = position in (*self.float16, *self.entries, *self.interleaved)
         return f"{self.operands[position]}_tile[i]" if is_tiled else f"{self.operands[position]}_at[at + i]"
 
     def body(self) -> list[str]:
@@ -224,8 +226,18 @@ class _LoopPrinter:
             )
         return lines
 
+    def through_channels(self, positions: list[int], statement: str) -> list[str]:
+        moves = " ".join(statement.format(self.operands[position]) for position in positions)
+        return [f"interleaved(tile, row.shape({table.CHANNELS}), [&](i64 i, i64 at) {{ {moves} }});"] * bool(
+            moves
+        )
+
     def before_body(self) -> list[str]:
-        lines: list[str] = []
+        stored = {position: TYPES[self.program.inputs[position].dtype] for position in self.interleaved}
+        lines = [f"alignas(64) {ctype} {self.operands[p]}_tile[WIDE_TILE];" for p, ctype in stored.items()]
+        lines += self.through_channels(
+            [p for p in stored if p in self.loop.reads], "{0}_tile[i] = {0}_at[at];"
+        )
         for name in (self.operands[position] for position in self.float16):
             lines += (
                 f"alignas(64) float {name}_tile[{self.tile}];",
@@ -243,6 +255,8 @@ class _LoopPrinter:
     def after_body(self) -> list[str]:
         stored = (self.operands[position] for position in self.float16 if position in self.loop.stores)
         lines = [f"narrow_tile({name}_at + at, {name}_tile, n);" for name in stored]
+        written = [position for position in self.interleaved if position in self.loop.stores]
+        lines += self.through_channels(written, "{0}_at[at] = {0}_tile[i];")
         for value in self.folded:
             name, operator = self.names[value], _operator(value)
             if value.domain is Domain.COLUMN:

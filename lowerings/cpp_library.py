@@ -146,6 +146,15 @@ struct Tile {
     n = least(end - begin, whole <= WIDE_TILE ? WIDE_TILE / whole * whole : least(WIDE_TILE, width - column));
   }
 };
+// Calls `visit` with each point of a tile, and with where that lies in a channels_last tensor.
+template <class Visit> static inline void interleaved(const Tile& t, i64 channels, Visit visit) {
+  const i64 size = t.height * t.width;
+  i64 channel = t.matrix % channels, image = (t.matrix - channel) * size;
+  for (i64 i = 0, point = t.begin - t.matrix * size; i < t.n; point = 0) {
+    for (; point < size && i < t.n; ++point, ++i) visit(i, image + point * channels + channel);
+    if (++channel == channels) channel = 0, image += channels * size;
+  }
+}
 template <class T> static inline const T* spread_runs(T* to, const T* from, i64 length, i64 n) {
   if (length == 1) return from;
   for (i64 at = 0; at < n; at += length, ++from) {

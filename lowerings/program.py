@@ -91,6 +91,7 @@ class Program:
     stores: dict[int, Value]  # by input position
     results: tuple[Value, ...] = ()  # one number for each tensor, handed back to the caller
     labels: dict[Value, str] = field(default_factory=dict)  # the variables that held some of the values
+    is_channels_last: bool = False  # of its elements; that matters only to rows and columns
 
     def positions(self, *kinds: Kind) -> list[int]:
         return [position for position, item in enumerate(self.inputs) if item.kind in kinds]

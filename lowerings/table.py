@@ -23,7 +23,7 @@ ABSENT = -1  # in the NUMEL column: leave this parameter and its counters alone
 
 # The shape table starts with the fields of `Shape`.
 AXIS_COLUMNS = {STACK: 0, DOWN: 1, ACROSS: 2}
-INDEX_LIMIT, ELSEWHERE = 3, 4
+INDEX_LIMIT, ELSEWHERE, CHANNELS = 3, 4, 5
 
 
 class Shape(NamedTuple):
@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     width: int = 1
     index_limit: int = 0  # how many rows a sparse gradient's parameter has
     elsewhere: int = 0  # elements of a shard's tensor that other ranks hold
+    channels: int = 1  # in channels_last, how many matrices lie interleaved, element by element
 
     def box(self, domain: int) -> tuple[int, int, int]:
         """The domain's points as a stack of matrices, so that one kind of loop serves every domain."""

@@ -185,6 +185,20 @@ class _LoopPrinter:
             *printer.addresses(loop.operands),
         ]
 
+    @property
+    def is_interleaved(self) -> bool:
+        return self.program.is_channels_last and self.program.uses_axes and self.loop.domain is Domain.ELEMENT
+
+    def offsets(self) -> list[str]:
+        if not self.is_interleaved:
+            return ["offsets = points"]
+        return [
+            f"channels = tl.load(shapes + {table.CHANNELS} * rows + r)",
+            "matrix = points // (height * width)",
+            "channel = matrix % channels",
+            "offsets = (matrix - channel) * height * width + points % (height * width) * channels + channel",
+        ]
+
     def function(self, launch: Launch, lines: list[str]) -> Function:
         return launch, [
             "r = tl.load(block_rows + tl.program_id(0))",
@@ -272,9 +286,10 @@ class _LoopPrinter:
             f"points = block * {BLOCK_POINTS} + tl.arange(0, {BLOCK_POINTS})",
             f"left = {_size(loop.domain)} - block * {BLOCK_POINTS}",
             f"inside = tl.arange(0, {BLOCK_POINTS}) < left",
-            *(self.gather() if self.program.is_sparse else ["offsets = points"]),
+            *(self.gather() if self.program.is_sparse else self.offsets()),
         ]
-        if self.program.is_sparse or loop.domain is not Domain.ELEMENT or not loop.operands:
+        is_flat = loop.domain is Domain.ELEMENT and not (self.program.is_sparse or self.is_interleaved)
+        if not (is_flat and loop.operands):
             lines += self.body(is_whole=False)
         else:
             addresses = " | ".join(f"{self.program.identifier(position)}_at" for position in loop.operands)
@@ -307,7 +322,7 @@ class _LoopPrinter:
             f"along = done + tl.arange(0, {FOLD_DEPTH})[None, :]",
             f"inside = is_output[:, None] & (along < {length})",
             f"points = {points}",
-            "offsets = points",
+            *self.offsets(),
             *self.values(is_whole=False),
             *(f"{name} = {_COMBINE[v.op].format(name, self.term(v))}" for v, name in lanes.items()),
             f"done += {FOLD_DEPTH}",

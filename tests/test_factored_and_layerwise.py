@@ -18,6 +18,7 @@ from support import (
     step_checked,
     with_options,
 )
+from torch.nn import Parameter
 
 import optim_compile as oc
 
@@ -51,15 +52,25 @@ def test_adafactor_in_other_dtypes(dtype, path):
     pair.step(times=3, rtol=tolerance, atol=tolerance)
 
 
-def test_adafactor_runs_channels_last_eagerly():
-    def make(device):
-        return [
-            torch.nn.Parameter(p.contiguous(memory_format=torch.channels_last))
-            for p in make_params(SHAPES[3:5])
-        ]
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_adafactor_gives_the_same_bits_in_channels_last(dtype, path):
+    shapes, outcomes = [(60, 11, 3, 3), (9, 8, 1, 1), (2, 3, 7, 1), (2, 2, 70, 5), (1, 2, 2, 300)], []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        params = [Parameter(p.to(memory_format=layout)) for p in make_params(shapes, dtype, device_of(path))]
+        outcomes.append(with_options("Adafactor", path, params, {"lr": 0.1}, ema_decay=0.5))
+        for seed in range(2):
+            set_grads(params, seed)
+            step_checked(outcomes[-1], path)
+    assert not params[0].is_contiguous()
+    assert_same(*outcomes, rtol=0, atol=0)
 
+
+def test_adafactor_runs_a_transposed_matrix_eagerly():
     with pytest.warns(oc.FallbackWarning, match="contiguous matrices"):
-        Pair("Adafactor", "compiled", make).step(times=2)
+        Pair("Adafactor", "compiled", lambda _: [Parameter(torch.ones(3, 5).mT), *make_params()]).step(
+            times=2
+        )
 
 
 @every_path

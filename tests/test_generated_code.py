@@ -60,6 +60,7 @@ STAGED = {
     "options": lambda *form: spec_of(oc.AdamW(make_params(), **OPTIONS), *form),
     "norm": lambda *form: STAGED["options"](*form)._replace(total=GRAD_SQUARE),
     "adafactor": lambda *form: spec_of(oc.Adafactor(make_params()), *form),
+    "channels_last": lambda *form: STAGED["adafactor"](*form)._replace(is_channels_last=True),
     "lamb": lambda *form: spec_of(oc.Lamb(make_params(), caution=True), *form),
     "sparse": lambda *form: spec_of(oc.SparseAdam(make_params()), *form)._replace(is_sparse=True),
 }
@@ -117,7 +118,7 @@ def test_staged_triton_builds_without_atomics(name, dtype, sm_90):
     assert all(binary.asm["cubin"] for binary in binaries.values())
     for label, binary in binaries.items():
         assert not re.search(r"\b(atom|red)\.", binary.asm["ptx"])  # their order would change the bits
-        if label.startswith("element_loop") and name != "sparse":
+        if label.startswith("element_loop") and name not in ("sparse", "channels_last"):
             assert re.search(r"ld\.global\S*\.v4\.b32", binary.asm["ptx"])
 
 

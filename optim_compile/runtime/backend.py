@@ -16,6 +16,7 @@ from ..lowerings.program import Program
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
 from .cache import Manifest
+from .memory import is_channels_last
 from .observing import OBSERVER
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
@@ -36,7 +37,7 @@ class Launcher(Protocol):
 
     @property
     def slots(self) -> Tensor:
-        """As float64 [slot, row]. The first are the last launch's results, which are zero for an absent row."""
+        """As float64 [slot, row]. The first are the last launch's results: zero for an absent row."""
 
 
 MakeLauncher = Callable[["array[int]", Sequence[Shape]], Launcher]
@@ -67,15 +68,16 @@ class Kernel:
         if not self.manifest["uses_axes"]:
             return Shape(tensor.numel() * (1 + tensor.is_complex()))
         *stack, height, width = tensor.shape
-        return Shape(math.prod(stack), height, width)
+        return Shape(math.prod(stack), height, width, channels=1 if tensor.is_contiguous() else stack[-1])
 
     def obstacle(self, tensor: Tensor) -> str | None:
         """For a dense tensor whose operands all share its layout."""
-        if self.manifest["uses_axes"] and is_dtensor(tensor):
+        if not self.manifest["uses_axes"]:
+            return None
+        if is_dtensor(tensor):
             return "its rows and columns are reduced, which a shard cannot do alone"
-        if self.manifest["uses_axes"] and (
-            tensor.dim() < 2 or not tensor.is_contiguous() or tensor.is_complex() or not tensor.numel()
-        ):
+        has_layout = is_channels_last(tensor) if self.manifest["is_channels_last"] else tensor.is_contiguous()
+        if tensor.dim() < 2 or not has_layout or tensor.is_complex() or not tensor.numel():
             return "rows and columns are reduced only in real, contiguous matrices that are not empty"
         return None
 
@@ -100,6 +102,7 @@ def common_manifest(schedule: Schedule, source: str) -> Manifest:
         "stages": len(schedule.stages),
         "totals": [(loop.stage, schedule.slots[v], v.op) for loop in schedule.loops for v in loop.totals],
         "stores": sorted(program.stores),
+        "is_channels_last": program.is_channels_last,
         "uses_axes": program.uses_axes,
         "is_elementwise": not program.uses_axes
         and not program.is_sparse

@@ -6,6 +6,7 @@ from itertools import repeat
 from operator import add, le
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..adapters import core
@@ -61,6 +62,10 @@ def element_order(tensor: Tensor) -> tuple[int, ...] | None:
             return None
         expected *= shape[dim]
     return tuple(order)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _clusters(spans: Iterable[Span]) -> list[tuple[int, list[Span]]]:

@@ -104,10 +104,16 @@ class Plan:
         if reason := slot.doubt or found:
             return reason
         spec = self._spec(slot)
+        reason = self._kernel_obstacle(spec, slot)
+        if reason and memory.is_channels_last(slot.param):
+            reason = self._kernel_obstacle(spec := spec._replace(is_channels_last=True), slot)
+        return reason or spec
+
+    def _kernel_obstacle(self, spec: KernelSpec, slot: Slot) -> str | None:
         if spec not in self._kernels:
             self._kernels[spec] = load_kernels(spec)
         kernels = self._kernels[spec]
-        return kernels if isinstance(kernels, str) else kernels.obstacle(slot.param) or spec
+        return kernels if isinstance(kernels, str) else kernels.obstacle(slot.param)
 
     def first_step(self, work: Work, report: Report) -> bool:
         """Checks everything, and only then builds tables and steps. False if the plan is not to be kept."""

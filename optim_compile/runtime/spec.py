@@ -1,5 +1,6 @@
 """A rule's variant with the dtypes of one launch, and its program."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class KernelSpec(NamedTuple):
     unscales: bool
     is_sparse: bool = False
     shards: tuple[str, ...] | None = None  # for DTensors, the process groups that divide them
+    is_channels_last: bool = False  # set only if the kernel for other layouts will not do
     total: str | None = None  # the kernel gives this total of the rule, and updates nothing
 
     def inputs(self) -> list[Input]:
@@ -46,14 +48,20 @@ class KernelSpec(NamedTuple):
     @property
     def title(self) -> str:
         flags = (name for name, value in self.variant.flags.items() if value)
-        parts = (self.total or "update", str(self.dtype).removeprefix("torch."), *["sparse"] * self.is_sparse)
+        parts = (
+            self.total or "update",
+            str(self.dtype).removeprefix("torch."),
+            *["sparse"] * self.is_sparse,
+            *["channels_last"] * self.is_channels_last,
+        )
         return ", ".join((*parts, *(() if self.total else flags)))
 
     @property
     def cache_key(self) -> tuple[Any, ...]:
         rule = self.variant.rule
         code = rule.totals[self.total] if self.total else (rule.update, rule.finish)
-        return function_digest(code), rule.pairs, self.variant.flags, self.inputs(), self.dtype, self.unscales
+        form = self.dtype, self.unscales, self.is_channels_last
+        return function_digest(code), rule.pairs, self.variant.flags, self.inputs(), form
 
     def _run(self, tensors: list[Tensor]) -> list[Tensor]:
         variant, keys = self.variant, self.variant.state_keys
@@ -80,7 +88,7 @@ class KernelSpec(NamedTuple):
             raise LoweringError(f"its total {self.total!r} writes to a tensor")
         if GRAD_POSITION in program.stores and not self.unscales:
             raise LoweringError("it writes to the gradient")
-        return program
+        return replace(program, is_channels_last=self.is_channels_last)
 
 
 class RuleKernels(NamedTuple):
