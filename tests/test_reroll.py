@@ -237,6 +237,18 @@ def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
     assert counts[0] == counts[1] > 0
 
 
+def test_a_long_state_is_looked_up_by_index(monkeypatch):
+    monkeypatch.setattr("optim_compile.reroll.engine._LONG_STATE", 0)
+    walks, walk = [], torch._dynamo.utils.dict_keys_getitem
+    monkeypatch.setattr(
+        torch._dynamo.utils, "dict_keys_getitem", lambda *args: walks.append(1) or walk(*args)
+    )
+    ours, launches, _ = train_both(lambda params: Loop(params, rebinds_state))
+    walks.clear()
+    ours.step()
+    assert launches.kernels == 1 and walks == []
+
+
 def test_a_number_read_from_a_tensor_reaches_the_kernel():
     assert train_both(lambda params: Loop(params, reads_a_norm))[1].kernels == 2
 

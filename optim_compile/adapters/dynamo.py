@@ -1,13 +1,15 @@
 """Private APIs of Dynamo. Importing this imports Dynamo, as constructing any torch optimizer does."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
-from torch._dynamo import config
+from torch._dynamo import config, utils
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
@@ -57,6 +59,18 @@ def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., A
             restore()
 
     return call
+
+
+@contextmanager
+def indexed_keys(state: dict[Any, Any]) -> Iterator[None]:
+    """Compiled code finds the n-th key of a dict by walking there, which for all of them is quadratic."""
+    keys, walk = list(state), utils.dict_keys_getitem
+
+    def look_up(mapping: Any, position: int) -> Any:
+        return keys[position] if mapping is state and len(state) == len(keys) else walk(mapping, position)
+
+    with patch.object(utils, "dict_keys_getitem", look_up):
+        yield
 
 
 def is_bypassed() -> bool:

@@ -19,6 +19,7 @@ from .graph_runner import GraphRunner
 
 # One to create state, two to learn which numbers vary, and a few for the step's own branches.
 MOST_GRAPHS = 7
+_LONG_STATE = 100
 
 
 class _GiveUp(Exception):
@@ -151,9 +152,9 @@ class TracingEngine(Runtime):
                 return self._watch_closure(optimizer, args[0], kwargs)
             args = (_Evaluated(args[0], self._closure_grad_mode),)
 
-        self._has_started = False
+        self._has_started, state = False, getattr(optimizer, "state", {})
         try:
-            with scalar_maths():
+            with scalar_maths(), dynamo.indexed_keys(state) if len(state) > _LONG_STATE else nullcontext():
                 return self._compiled(self._step, optimizer, args, kwargs)
         except (FallbackError, FallbackWarning):
             raise
