@@ -1,5 +1,6 @@
-"""Finds the optimizer inside the wrapper that a trainer hands out. It imports none of the trainers."""
+"""Finds the optimizer inside the wrapper that a trainer hands out, without depending on any trainer."""
 
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -7,23 +8,41 @@ from torch.optim import Optimizer
 from . import zero
 from .adapters import distributed
 
+_WRAPPERS = {
+    "AcceleratedOptimizer": "accelerate",
+    "LightningOptimizer": "lightning",
+    "_FabricOptimizer": "lightning",
+}
+
 
 def _is_a(thing: object, package: str, name: str) -> bool:
     return any(cls.__name__ == name and package in cls.__module__ for cls in type(thing).__mro__)
 
 
 def _inner(wrapper: Any) -> Optimizer | None:
-    if _is_a(wrapper, "accelerate", "AcceleratedOptimizer") or _is_a(
-        wrapper, "lightning", "LightningOptimizer"
-    ):
-        return wrapper.optimizer
-    return distributed.inside_zero(wrapper)
+    is_wrapper = any(_is_a(wrapper, package, name) for name, package in _WRAPPERS.items())
+    return wrapper.optimizer if is_wrapper else distributed.inside_zero(wrapper)
 
 
-def unwrapped(optimizer: Any) -> Any:
+def _drop_restored_step(optimizer: Any) -> None:
+    """After a scaled step, Accelerate leaves the class's own `step` on the instance. It replaces nothing."""
+    step = vars(optimizer).get("step")
+    if isinstance(step, MethodType) and step.__self__ is optimizer and step.__func__ is type(optimizer).step:
+        del optimizer.step
+
+
+def unwrapped(outer: Any) -> Any:
+    optimizer = outer
     while (inner := _inner(optimizer)) is not None:
         optimizer = inner
+    # On a bare eager one it stays, and `compile` warns: a wrapper that we cannot see would bring it back.
+    if isinstance(optimizer, Optimizer) and (optimizer is not outer or "_runtime" in vars(optimizer)):
+        _drop_restored_step(optimizer)
     return optimizer
+
+
+def unwrapped_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if _is_a(scheduler, "accelerate", "AcceleratedScheduler") else scheduler
 
 
 def rebind(wrapper: Any) -> None:

@@ -16,7 +16,7 @@ from ..harness.trial import seeded
 from ..procedures.stepping import ProcedureStep
 from ..reroll.stepping import TracedStep
 from ..stepping import RuleStep
-from ..wrappers import unwrapped
+from ..wrappers import unwrapped, unwrapped_scheduler
 from . import schedules
 from .breaks import breaks_of
 from .costs import costs_of, launches_of
@@ -198,7 +198,8 @@ def explain(
         raise ValueError(f"steps must be a whole number above 0, not {steps!r}")
     if scheduler is None:
         return examine(optimizer, schedules.decaying, "with a shrinking learning rate", steps, stock, code)
-    if getattr(scheduler, "optimizer", None) is not optimizer:
+    scheduler = unwrapped_scheduler(scheduler)
+    if unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
         raise ValueError("`scheduler` must be a scheduler of this optimizer")
     return examine(
         optimizer, schedules.copy_of(scheduler), f"under {type(scheduler).__name__}", steps, stock, code

@@ -29,7 +29,11 @@ def _stepper(scheduler: Any) -> Callable[[], Any]:
 
 
 def copy_of(scheduler: Any) -> Schedule:
-    return lambda optimizer, memo: _stepper(copy.deepcopy(scheduler, memo))
+    def schedule(optimizer: Optimizer, memo: dict[int, Any]) -> Callable[[], Any]:
+        memo[id(scheduler.optimizer)] = optimizer  # it may be a trainer's wrapper, which has no replica
+        return _stepper(copy.deepcopy(scheduler, memo))
+
+    return schedule
 
 
 def replaying(history: Sequence[Sequence[dict[str, Any]]]) -> Schedule:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..wrappers import unwrapped
 from .pieces import at_least_float32
 from .readings import count_of_skips
 from .settings import EMA, NOISE_COUNTER
@@ -16,6 +17,7 @@ _SKIPS = "skipped_steps"
 
 
 def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    optimizer = unwrapped(optimizer)  # Lightning's wrapper inherits `state_dict`, but not the options
     if optimizer._step_options.skip_nonfinite:
         state_dict["param_groups"][0][_SKIPS] = int(optimizer.skipped_steps)
 
