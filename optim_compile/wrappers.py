@@ -26,8 +26,7 @@ def _inner(wrapper: Any) -> Optimizer | None:
 
 def _drop_restored_step(optimizer: Any) -> None:
     """After a scaled step, Accelerate leaves the class's own `step` on the instance. It replaces nothing."""
-    step = vars(optimizer).get("step")
-    if isinstance(step, MethodType) and step.__self__ is optimizer and step.__func__ is type(optimizer).step:
+    if vars(optimizer).get("step") == MethodType(type(optimizer).step, optimizer):
         del optimizer.step
 
 
