@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST := -m pytest -q -n 2
 
-.PHONY: check demo test test-slow test-versions test-install lint bench sweep
+.PHONY: check demo test test-slow test-versions test-install lint bench sweep gpu
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -53,7 +53,7 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py
-	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/optim-compile bench all --params rl mobilenet lora resnet50 gpt2 --paths default torch-compiled
 	$(BIN)/python benchmarks/traced_step.py
 	$(BIN)/python benchmarks/whole_update.py
 	$(BIN)/python benchmarks/procedures.py
@@ -61,3 +61,7 @@ bench: $(VENV)/.has-others $(VENV)/.has-bench
 
 sweep: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sweep.py
+
+# Installs nothing: it takes the virtual environment if there is one, and else $(PYTHON) as it is.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu.py

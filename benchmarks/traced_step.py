@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import timm.optim
 import torch
-from step_time import Parameters, medians
 
 import optim_compile as oc
 from optim_compile.measuring.floor import floor_of, traffic_of
+from optim_compile.measuring.workloads import workload_of
 
 WAYS = {
     "stock": lambda optimizer: torch.compile(optimizer.step),
@@ -31,7 +31,7 @@ def scheduled(step: Callable[[], object], optimizer: torch.optim.Optimizer) -> C
 
 
 def first_three_steps(name: str, way: str) -> float:
-    optimizer = getattr(timm.optim, name)(Parameters("resnet50", torch.float32).params)
+    optimizer = getattr(timm.optim, name)(workload_of("resnet50").params)
     start = time.perf_counter()
     step = scheduled(WAYS[way](optimizer), optimizer)
     for _ in range(3):
@@ -50,7 +50,7 @@ def in_a_cold_process(name: str, way: str) -> float:
 
 
 def step_times(name: str) -> dict[str, float]:
-    data = Parameters("resnet50", torch.float32)
+    data = workload_of("resnet50")
     eager, ours = (getattr(timm.optim, name)(data.params) for _ in range(2))
     steps = {
         "eager": scheduled(eager.step, eager),
@@ -58,7 +58,7 @@ def step_times(name: str) -> dict[str, float]:
     }
     for _ in range(8):
         steps["ours"]()
-    return medians(steps | {"floor": floor_of(traffic_of(ours), torch.device("cpu"))}, data, rounds=15)
+    return data.medians(steps | {"floor": floor_of(traffic_of(ours), data.device)}, rounds=15)
 
 
 def main() -> None:

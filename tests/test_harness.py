@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from support import NAMES, RULE_CONFIGS
-from torch.testing._internal.common_optimizers import optim_db
 
 from optim_compile.cli import main
 from optim_compile.harness import counts
@@ -86,6 +85,9 @@ def comparable(options):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_table_covers_torchs_own(device):
+    # Here, since it needs expecttest and the tests for a card must not.
+    from torch.testing._internal.common_optimizers import optim_db
+
     def effective(cls, options):
         return comparable(cls([torch.nn.Parameter(torch.zeros(2, 2))], **options).defaults)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ..harness.counts import TableError
-from . import baseline, check, explain
+from . import baseline, bench, check, explain
 from .arguments import UsageError
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="optim-compile", description="Compiles and checks PyTorch optimizers."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (explain, check, baseline):
+    for module in (explain, check, bench, baseline):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -1,1 +1,1 @@
-"""Times steps: real models' parameter shapes, the memory floor, and interleaved medians."""
+"""Times steps beside torch's and the memory floor, on real models' parameter shapes."""

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from ..adapters import core
 from ..runtime import cpp_backend
+from . import timing
 
 _MOST_STREAMS = 8
+_COPIED_BYTES = 1 << 30  # far beyond any cache
 _SOURCE = """
 extern "C" void touch(const unsigned* read, unsigned* written, long words, long threads, unsigned zero) {
 #pragma omp parallel for simd num_threads(threads) if (parallel : threads > 1)
@@ -49,7 +51,7 @@ def traffic_of(optimizer: Optimizer) -> Traffic:
 
 
 def floor_of(traffic: Traffic, device: torch.device) -> Callable[[], object]:
-    """It has memory of its own. Two sets of gradients take turns, as they do in `timing.Parameters`."""
+    """It has memory of its own. Two sets of gradients take turns, as they do in `workloads.Workload`."""
     if device.type != "cpu":
         source, target = torch.zeros(2, traffic.total // 2, dtype=torch.uint8, device=device)
         return lambda: target.copy_(source)
@@ -67,3 +69,9 @@ def floor_of(traffic: Traffic, device: torch.device) -> Callable[[], object]:
         touch(*next(turns))
 
     return run
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second by one large copy."""
+    source, target = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
+    return 2 * _COPIED_BYTES / timing.medians({"copy": lambda: target.copy_(source)}, device, 3)["copy"]

@@ -91,6 +91,12 @@ SETS: dict[str, Callable[[], Shapes]] = {
     "matrices": _matrices,
     "many": _many,
 }
+# Tables with a sparse gradient: rows, width, and lookups in a step.
+EMBEDDINGS = {
+    "sparse-small": (1000, 16, 64),
+    "sparse-gpt2": (50257, 768, 8192),
+    "sparse-recommender": (2_000_000, 64, 16384),
+}
 
 
 def shapes_of(name: str) -> list[tuple[int, ...]]:

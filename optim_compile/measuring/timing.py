@@ -24,6 +24,7 @@ def medians(
     wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
     for _ in range(rounds):
         for label, step in steps.items():
+            before_each()
             step()
             spent = 0.0
             while spent <= block_seconds:

@@ -84,7 +84,9 @@ def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLaunch
             functions = _define(artifact, manifest, InterpretedFunction)
         else:
             with torch.cuda.device(device):
-                functions, _ = compile_for_gpu(artifact, manifest)
+                functions, binaries = compile_for_gpu(artifact, manifest)
+                for binary in binaries.values():
+                    binary[1, 1, 1]  # loads it onto the card, which Triton would leave to the first launch
     except Exception as error:  # Triton's errors share no base class
         raise KernelUnavailable(f"Triton failed: {error}") from error
     return partial(_Launcher, functions, manifest, device)

@@ -1,0 +1,49 @@
+"""The axes of a benchmark, and the paths that compete in each of its cells. It imports no torch."""
+
+from typing import NamedTuple
+
+LAYOUTS = ("contiguous", "channels_last", "misaligned")
+NO_OPTION = "none"
+OPTIONS = ("clip", "skip", "ema", "bf16-state", "stochastic")
+
+FLOOR = "floor"
+EAGER_PATHS = ("for-loop", "foreach")
+KERNEL_PATHS = ("fused", "compile", "torch.compile")
+OUR_PATHS = EAGER_PATHS + KERNEL_PATHS
+TORCH_PATHS = ("torch-for-loop", "torch-foreach", "torch-fused", "torch-compiled")
+PATHS = (*OUR_PATHS, *TORCH_PATHS, "heavyball")
+# Stock `torch.compile` and HeavyBall compile for up to minutes a cell, so they are in no group.
+PATH_GROUPS = {
+    "default": OUR_PATHS + TORCH_PATHS[:3],
+    "eager": EAGER_PATHS + TORCH_PATHS[:2],
+    "kernel": KERNEL_PATHS + TORCH_PATHS[:3],
+}
+
+
+class Cell(NamedTuple):
+    optimizer: str
+    params: str
+    dtype: str = "float32"
+    threads: int = 1
+    layout: str = "contiguous"
+    option: str = NO_OPTION  # or several, joined by "+"
+
+    @property
+    def options(self) -> list[str]:
+        return [] if self.option == NO_OPTION else self.option.split("+")
+
+    @property
+    def words(self) -> list[str]:
+        """One for each axis; empty where there is nothing to say."""
+        return [
+            self.optimizer,
+            self.params,
+            self.dtype,
+            f"{self.threads} thread{'s' * (self.threads > 1)}",
+            "" if self.layout == LAYOUTS[0] else self.layout,
+            "" if self.option == NO_OPTION else self.option,
+        ]
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, self.words))

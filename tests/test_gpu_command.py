@@ -1,0 +1,55 @@
+"""What `make gpu` decides without a card: that it cannot run, the order of the tests, and the verdicts."""
+
+import os
+import subprocess
+import sys
+
+import gpu
+import pytest
+from gpu_budget import by_worth
+from gpu_cell import verdict
+
+from optim_compile.measuring.cells import Cell
+from optim_compile.measuring.results import Result
+
+
+def test_without_a_card_it_says_so_and_fails():
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ended = subprocess.run([sys.executable, gpu.__file__], env=hidden, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (2, "") and "no CUDA card" in ended.stderr
+
+
+def test_every_function_has_a_turn_before_any_has_a_second():
+    names = [f"{function}[{case}]" for function in ("a.py::f", "b.py::g", "test_gpu.py::h") for case in "xyz"]
+    files = [name[0] for name in by_worth(names)]
+    assert files[0] == "t" and sorted(files[1:3]) == ["a", "b"] and files[3:5] == ["t", "t"]
+    assert by_worth(names) == by_worth(names[::-1]) and sorted(by_worth(names)) == names
+
+
+def test_the_report_names_what_was_not_reached(capsys):
+    outcomes = {
+        "a.py::f[1]": ("passed", ""),
+        "a.py::f[2]": ("not reached", ""),
+        "a.py::g": ("not reached", ""),
+    }
+    assert gpu.report_tests(outcomes)
+    printed = capsys.readouterr().out
+    assert "not reached: 2 in a.py" in printed and "no case reached: a.py::g" in printed
+    assert not gpu.report_tests(outcomes | {"b.py::h": ("failed", "why")})
+    assert not gpu.report_tests({"a.py::f": ("skipped", "")})
+
+
+@pytest.mark.parametrize(
+    ("params", "seconds", "ending"),
+    [
+        ("gpt2", {"compile": 1.1}, ": met"),
+        ("gpt2", {"compile": 1.2}, ": MISSED"),
+        ("lora", {"compile": 1, "torch-fused": 3, "torch-compiled": 2}, ": met"),
+        ("lora", {"compile": 1, "torch-fused": 3, "torch-compiled": 1.9}, ": MISSED"),
+        ("lora", {"compile": 1, "torch-fused": 3}, "undecided without torch compiled"),
+        ("lora", {"torch-fused": 3}, "not measured"),
+    ],
+)
+def test_a_target_is_met_only_by_what_was_measured(params, seconds, ending):
+    is_met, text = verdict(Result(Cell("AdamW", params), seconds, bytes_moved=100), copy_bandwidth=100)
+    assert text.endswith(ending) and is_met == (ending == ": met")
