@@ -17,7 +17,7 @@ $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/.has-test $(VENV)/.has-others
+test: $(VENV)/.has-test $(VENV)/.has-others $(VENV)/.has-stacks $(VENV)/.has-plot
 	$(BIN)/python $(PYTEST)
 
 check: $(VENV)/.has-test

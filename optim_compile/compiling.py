@@ -106,10 +106,7 @@ def compile(
     `backend` defaults to C++ for CPU tensors and Triton for CUDA tensors; "triton" runs CPU tensors
     in Triton's interpreter, which is for tests. `options` are added to those that it has.
     """
-    if (inner := unwrapped(optimizer)) is not optimizer:
-        compile(inner, strict=strict, backend=backend, **options)
-        rebind(optimizer)
-        return optimizer
+    outer, optimizer = optimizer, unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"compile() takes a torch.optim.Optimizer instance, not {optimizer!r}")
     if backend is not None and backend not in BACKENDS:
@@ -122,14 +119,15 @@ def compile(
         reason = "something has replaced `step` on this instance; compile it before that"
     else:
         _change_class(optimizer, _compiled_class(base, Options(strict, backend, step_options)))
-        return optimizer
+        rebind(outer)
+        return outer
     message = f"{base.__name__} stays eager: {reason}"
     if step_options != getattr(optimizer, "_step_options", NO_OPTIONS):
         raise ValueError(f"{base.__name__} cannot take {', '.join(options)}: {reason}")
     if strict:
         raise FallbackError(message)
     warnings.warn(message, FallbackWarning, stacklevel=2)
-    return optimizer
+    return outer
 
 
 def has_foreign_step(optimizer: Optimizer) -> bool:

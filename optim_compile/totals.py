@@ -1,6 +1,7 @@
 """Sums over all of a step's parameters, which are taken before any of them is updated."""
 
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -34,7 +35,9 @@ def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> None:
 def advance_clocks(work: Work) -> None:
     """A clock counts the steps that were not skipped, for a whole group."""
     skipped, key = work.found_inf, work.rule.clock
-    for group in work.groups:
+    for group, own in zip_longest(work.groups, work.optimizer.param_groups):
+        if group is own and group["params"]:  # the model may have moved since the optimizer was made
+            group[key] = group[key].to(group["params"][0].device)
         if isinstance(skipped, Tensor) and not group[key].is_cpu:
             group[key].add_((skipped == 0).reshape(()).to(group[key].device))
         elif not skipped:

@@ -1,5 +1,7 @@
 """Finds the optimizer inside the wrapper that a trainer hands out, without depending on any trainer."""
 
+import gc
+import sys
 from types import MethodType
 from typing import Any
 
@@ -30,12 +32,10 @@ def _drop_restored_step(optimizer: Any) -> None:
         del optimizer.step
 
 
-def unwrapped(outer: Any) -> Any:
-    optimizer = outer
+def unwrapped(optimizer: Any) -> Any:
     while (inner := _inner(optimizer)) is not None:
         optimizer = inner
-    # On a bare eager one it stays, and `compile` warns: a wrapper that we cannot see would bring it back.
-    if isinstance(optimizer, Optimizer) and (optimizer is not outer or "_runtime" in vars(optimizer)):
+    if isinstance(optimizer, Optimizer):
         _drop_restored_step(optimizer)
     return optimizer
 
@@ -44,14 +44,25 @@ def unwrapped_scheduler(scheduler: Any) -> Any:
     return scheduler.scheduler if _is_a(scheduler, "accelerate", "AcceleratedScheduler") else scheduler
 
 
-def rebind(wrapper: Any) -> None:
-    """After the inner optimizer's `step` has changed. With a scaler, Accelerate keeps the one that it saw."""
+def _accelerated_wrappers(optimizer: Optimizer) -> list[Any]:
+    """An optimizer holds no reference to its wrappers, so they have to be searched for."""
+    module = sys.modules.get("accelerate.optimizer")
+    if module is None:
+        return []
+    wrappers = [thing for thing in gc.get_objects() if issubclass(type(thing), module.AcceleratedOptimizer)]
+    return [wrapper for wrapper in wrappers if vars(wrapper).get("optimizer") is optimizer]
+
+
+def rebind(outer: Any) -> None:
+    """Tells the wrappers that the innermost optimizer has a new `step`."""
+    wrapper, optimizer = outer, unwrapped(outer)
     while (inner := _inner(wrapper)) is not None:
-        if "_optimizer_original_step_method" in vars(wrapper):
+        if distributed.inside_zero(wrapper) is optimizer:
+            zero.join(optimizer, wrapper)
+        wrapper = inner
+    for wrapper in _accelerated_wrappers(optimizer):
+        if "_optimizer_original_step_method" in vars(wrapper):  # with a scaler, it keeps the one that it saw
             from accelerate.optimizer import patch_optimizer_step
 
-            wrapper._optimizer_original_step_method = inner.step
-            wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, inner.step)
-        if distributed.inside_zero(wrapper) is inner and hasattr(inner, "_step_options"):
-            zero.join(inner, wrapper)
-        wrapper = inner
+            wrapper._optimizer_original_step_method = optimizer.step
+            wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)

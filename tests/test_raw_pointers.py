@@ -43,6 +43,14 @@ def test_a_different_subset_has_gradients_each_step(name, path):
         pair.step(drop)
 
 
+def test_a_first_step_cannot_be_captured(monkeypatch):
+    pair = Pair("Adam", "fused")
+    monkeypatch.setattr("optim_compile.adapters.core.is_capturing", lambda: True)
+    set_grads(params_of(pair.ours), 0)
+    with changes_nothing(pair.ours), pytest.raises(RuntimeError, match="take one step before capturing"):
+        pair.ours.step()
+
+
 def test_a_changing_subset_keeps_its_plan():
     pair = Pair("Adam", "compiled")
     pair.step()

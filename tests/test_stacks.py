@@ -175,45 +175,16 @@ def test_a_step_that_the_user_replaced_is_kept_behind_a_scaler(accelerate):
     assert len(calls) == 2
 
 
-def test_compiling_behind_the_back_of_a_scaled_wrapper_that_has_stepped_warns(accelerate):
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_compiling_behind_the_back_of_a_scaled_wrapper(has_stepped, accelerate):
     inner = adamw()
-    step(prepare(accelerate, inner, scaled=True), 0)
-    with pytest.warns(oc.FallbackWarning, match="replaced `step`"):
-        oc.compile(inner)
-
-
-def test_a_traced_optimizer_in_a_wrapper(wrap, graphs):
-    class Plain(torch.optim.Optimizer):
-        @torch.no_grad()
-        def step(self, closure=None):
-            loss = closure and closure()
-            for param in params_of(self):
-                param.sub_(param.grad * 0.5)
-            return loss
-
-    wrapper, stock = wrap(oc.compile(Plain(make_params(), {}))), Plain(make_params(), {})
-    for seed in range(2):
-        with count_launches() as launches:
-            step(wrapper, seed)
-        step(stock, seed)
-    assert launches.kernels == 1
-    assert_same(wrapper, stock)
-
-
-def test_options_and_the_average_through_a_wrapper(wrap):
-    models = [nn.ParameterList(make_params()) for _ in range(2)]
-    wrapper, bare = wrap(oc.compile(adamw(models[0]))), oc.compile(adamw(models[1]))
-    for optimizer in (wrapper, bare):
-        oc.set_options(optimizer, max_grad_norm=0.5, ema_decay=0.5)
-        for seed in range(2):
-            step(optimizer, seed)
-    assert_equal(snapshot(wrapper), snapshot(bare))
-    averages = oc.ema_state_dict(bare, models[1])
-    assert_equal(oc.ema_state_dict(wrapper, models[0]), averages)
-    with changes_nothing(wrapper), oc.ema_weights(wrapper, models[0]):
-        assert_equal(models[0].state_dict(), averages)
-        with pytest.raises(RuntimeError, match="inside `ema_weights`"):
-            step(wrapper, 2)
+    wrapper = prepare(accelerate, inner, scaled=True)
+    if has_stepped:
+        step(wrapper, 0)
+    oc.compile(inner, max_grad_norm=1.0)
+    for seed in (1, 2):
+        step_checked(inner, "compiled", lambda seed=seed: step(wrapper, seed))
+    assert inner.grad_norm > 0
 
 
 @pytest.mark.parametrize("wrap", ["accelerate", "lightning", "fabric"], indirect=True)

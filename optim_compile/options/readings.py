@@ -1,6 +1,7 @@
 """What the gradient norm means for a step: `grad_norm`, whether to skip, and `skipped_steps`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ def record_norm(optimizer: Any, norm: float | Tensor, found_inf: Flag) -> Flag:
     if isinstance(norm, Tensor):
         optimizer.grad_norm = norm.to(device, dtype)
     else:
-        optimizer.grad_norm = torch.tensor(norm, dtype=dtype, device=device)
+        # To a card, a copy would make the host wait.
+        make: Any = torch.tensor if device.type == "cpu" else partial(torch.full, ())
+        optimizer.grad_norm = make(norm, dtype=dtype, device=device)
     if not optimizer._step_options.skip_nonfinite:
         return found_inf
     if not isinstance(norm, Tensor):

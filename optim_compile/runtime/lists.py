@@ -149,7 +149,7 @@ class KernelLists:
         first = parts[0][1]
         if len(parts) == 1:
             return first.clone() if len(first) else first
-        results = first.new_empty(len(first), count)
-        for rows, part in parts if len(first) else ():
-            results[:, rows] = part.to(first.device)
-        return results
+        if not len(first):
+            return first.new_empty(0, count)
+        by_row = {row: own for rows, part in parts for row, own in zip(rows, part.to(first.device).unbind(1))}
+        return torch.stack([by_row[row] for row in range(count)], 1)

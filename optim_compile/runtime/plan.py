@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..adapters import core
 from ..adapters.distributed import groups_of, is_dtensor, local
 from ..eager.slot_updates import total_of_slots, update_slots
 from ..rule import Variant
@@ -129,7 +130,9 @@ class Plan:
             if isinstance(reason := self.placements[slot.index], str):
                 report(work, slot.index, reason)
 
-        starts_state, undo = any(slot.pending for slot in active), commit(work, active)
+        if (starts_state := any(slot.pending for slot in active)) and core.is_capturing():
+            raise RuntimeError("take one step before capturing a CUDA graph, or each replay would start anew")
+        undo = commit(work, active)
         try:
             eager = self._build_buckets(work, slots)
             # A skipped step must not start any state, so only such a step waits for a flag on a device.
