@@ -12,6 +12,7 @@ from .stages import Loop, Schedule, Stage
 
 ENTRY_POINT = "step"
 _TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
+_SPARSE_TILE_BYTES = 4096  # a whole row of most embeddings, so that its repeats are found once
 _SPREADS = {Domain.MATRIX: "spread_matrices", Domain.ROW: "spread_rows", Domain.COLUMN: "spread_columns"}
 
 _KERNEL = Template("""\
@@ -176,7 +177,8 @@ class _LoopPrinter:
         self.interleaved = self.dense if is_interleaved else []
         self.float16 = [p for p in self.dense if inputs[p].dtype == torch.float16 and not is_interleaved]
         widest = max((inputs[position].dtype.itemsize for position in self.operands), default=4)
-        self.tile = "WIDE_TILE" if self.has_axes else str(_TILE_BYTES // widest)
+        tile_bytes = _SPARSE_TILE_BYTES if self.program.is_sparse else _TILE_BYTES
+        self.tile = "WIDE_TILE" if self.has_axes else str(tile_bytes // widest)
 
     def element(self, position: int) -> str:
         is_tiled = position in (*self.float16, *self.entries, *self.interleaved)
@@ -217,7 +219,7 @@ class _LoopPrinter:
         ]
         for position, name in self.operands.items():
             ahead = "order[ahead]" if position in self.entries else "indices[ahead]"
-            lines.append(f"prefetch<{self.tile}>({name}_at + {ahead} * width + column, 0);")
+            lines.append(f"prefetch_row({name}_at + {ahead} * width + column, n);")
         for position in self.entries:
             name, wide = self.operands[position], TYPES[self.program.inputs[position].compute_dtype]
             lines.append(f"alignas(64) {wide} {name}_tile[{self.tile}];")

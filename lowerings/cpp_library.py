@@ -29,9 +29,9 @@ template <class T> static inline float rounded(float x) {
   return widen(stored);
 }
 // Hardware prefetchers stop at the end of each page. A prefetch past the end of a tensor does no harm.
-template <i64 N, class T> static inline void prefetch(const T* tile, i64 ahead = 2048) {
+template <i64 N, class T> static inline void prefetch(const T* tile) {
   for (i64 byte = 0; byte < N * (i64)sizeof(T); byte += 64)
-    __builtin_prefetch((const char*)tile + ahead + byte);
+    __builtin_prefetch((const char*)tile + 2048 + byte);
 }
 static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 parts(i64 size, i64 part) { return (size + part - 1) / part; }
@@ -246,12 +246,19 @@ static void fold_bands(T* to, double* bands, i64 stack, i64 height, i64 width, c
 """
 
 SPARSE = """\
+// The start of a row. From there on the hardware follows.
+template <class T> static inline void prefetch_row(const T* row, i64 n) {
+  for (i64 byte = 0; byte < least(n * sizeof(T), 512); byte += 64)
+    __builtin_prefetch((const char*)row + byte);
+}
 // The entries are sorted by index. The first of each index sums its duplicates, in their original order.
 template <class W, class T>
 static inline void gather_entry(W* to, const T* values, const i64* indices, const i64* order, i64 entry,
                                 i64 entries, i64 width, i64 n) {
   for (i64 i = 0; i < n; ++i) to[i] = widen(values[order[entry] * width + i]);
-  for (i64 next = entry + 1; next < entries && indices[next] == indices[entry]; ++next)
+  for (i64 next = entry + 1; next < entries && indices[next] == indices[entry]; ++next) {
+    prefetch_row(values + order[least(next + 4, entries - 1)] * width, n);
     for (i64 i = 0; i < n; ++i) to[i] += widen(values[order[next] * width + i]);
+  }
 }
 """

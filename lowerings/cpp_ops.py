@@ -24,6 +24,7 @@ _INFIX = {
 _LIBM = (
     "sqrt",
     "exp",
+    "exp2",
     "expm1",
     "log",
     "log1p",

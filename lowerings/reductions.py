@@ -85,6 +85,7 @@ BY_NAME: dict[str, Callable[..., Tensor]] = {
     "sum": _sum,
     "mean": _mean,
     "mean_square": lambda x, dim: _mean(x * x, dim, dim is not None),
+    "squared_norm": lambda x: _sum(x * x),
     "amax": _amax,
     "amin": _amin,
     "max": _extreme(_amax, torch.maximum),

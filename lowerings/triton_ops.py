@@ -22,7 +22,7 @@ _INFIX = {
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
-_MATH = ("abs", "sqrt", "exp", "log", "log2", "sin", "cos", "erf", "floor", "ceil")
+_MATH = ("abs", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil")
 _OPS = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
     **{op: f"tl.{op}({{0}})" for op in _MATH},

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .optimizers.base import RuleOptimizer
     from .options.ema import ema_state_dict, ema_weights
     from .rule import Buffer, Counter, Rule
-    from .rule_ops import at_least, at_most, mean_square, where
+    from .rule_ops import at_least, at_most, mean_square, squared_norm, where
 
 __all__ = [
     "ASGD",
@@ -67,6 +67,7 @@ __all__ = [
     "install",
     "mean_square",
     "set_options",
+    "squared_norm",
     "uninstall",
     "where",
 ]
@@ -79,7 +80,7 @@ _MODULES = {
     "set_options": "managed",
     **dict.fromkeys(("ema_state_dict", "ema_weights"), "options.ema"),
     **dict.fromkeys(("Buffer", "Counter", "Rule"), "rule"),
-    **dict.fromkeys(("at_least", "at_most", "mean_square", "where"), "rule_ops"),
+    **dict.fromkeys(("at_least", "at_most", "mean_square", "squared_norm", "where"), "rule_ops"),
 }
 
 

@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from .rule import is_on_host
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
@@ -31,11 +34,20 @@ def at_most(value: Any, ceiling: Any) -> Any:
     return min(value, ceiling) if _is_number(ceiling) else ceiling.clamp_max(value)
 
 
+def squared_norm(x: Any) -> Any:
+    """In at least float32. On the host it is a number, since maths on 0-d tensors is slow."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(squared_norm, (x,), x)
+    norm = torch.linalg.vector_norm(x, dtype=torch.float32 if x.itemsize == 2 else None)
+    if type(norm) is Tensor and is_on_host(norm):
+        norm = norm.item()
+    return norm * norm
+
+
 def mean_square(x: Any, dim: int | None = None) -> Any:
-    """Over the whole tensor in at least float32, or along `dim`, which stays. Eager makes no temporary."""
+    """Over the whole tensor, like `squared_norm`, or along `dim`, which stays. Eager makes no temporary."""
     if has_torch_function_unary(x):
         return handle_torch_function(mean_square, (x,), x, dim)
-    if dim is not None:
-        return torch.linalg.vector_norm(x, dim=dim, keepdim=True).square().div_(max(x.size(dim), 1))
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return torch.linalg.vector_norm(x, dtype=wide).square().div_(max(x.numel(), 1))
+    if dim is None:
+        return squared_norm(x) / max(x.numel(), 1)
+    return torch.linalg.vector_norm(x, dim=dim, keepdim=True).square().div_(max(x.size(dim), 1))

@@ -66,7 +66,13 @@ def agrees_with_float64(update, path, shapes, **declaration):
 
 
 WHOLE = {
-    "sums": lambda x, y: x.sum() / 100 + torch.mean(y) + oc.mean_square(x) + (x > 0).sum() / 1000,
+    "sums": lambda x, y: (
+        x.sum() / 100
+        + torch.mean(y)
+        + 2 ** -oc.mean_square(x) * y
+        + oc.squared_norm(y) / 1e5
+        + (x > 0).sum() / 1000
+    ),
     "norms": lambda x, y: (
         (x.norm() + torch.norm(y, 1) + torch.linalg.vector_norm(x, 3)) / 100 + y.norm(math.inf)
     ),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..adapters.distributed import sharded_like, whole
 from ..rule import Hypers, Variant, is_on_host
-from .tensor_list import LoopList, TensorList
+from .tensor_list import LoopList, ScalarList, TensorList
 
 
 class Batch(NamedTuple):
@@ -100,6 +100,15 @@ def update(batch: Batch, hypers: Hypers, has_tensor_hypers: bool, foreach: bool)
             _update_each(part, numbers, hypers)
 
 
+def _are_rows(entries: Any) -> bool:
+    """Torch has faster ops for those than for any index."""
+    return entries is not ... and len(entries) == 1
+
+
+def _taken(tensor: Tensor, entries: Any) -> Tensor:
+    return (tensor.index_select(0, entries[0]) if _are_rows(entries) else tensor[entries]).resolve_conj()
+
+
 def _plain_copy(batch: Batch) -> tuple[Batch, Any]:
     """One parameter without conjugate views, cut down to a sparse gradient's entries; and which those are."""
     first_buffer, grad = len(batch.variant.counter_keys), batch.grads[0]
@@ -108,7 +117,7 @@ def _plain_copy(batch: Batch) -> tuple[Batch, Any]:
         grad = grad.coalesce()
         entries, grad = tuple(grad.indices()), grad.values()
     param, *buffers = (
-        column if column[0].is_sparse else [column[0][entries].resolve_conj()]
+        column if column[0].is_sparse else [_taken(column[0], entries)]
         for column in (batch.params, *batch.state[first_buffer:])
     )
     state = [*batch.state[:first_buffer], *buffers]
@@ -135,7 +144,10 @@ def update_alone(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
     plain, entries = _plain_copy(batch._replace(are_entries=grad.is_sparse))
     update(plain, hypers, has_tensor_hypers, foreach=False)
     for original, (copy,) in zip(originals, (plain.params, *plain.state[first_buffer:])):
-        original[entries] = copy
+        if _are_rows(entries):
+            original.index_copy_(0, entries[0], copy)
+        else:
+            original[entries] = copy
     if plain.are_entries and rule.finish is not None:
         rule.finish(batch.params[0], batch.namespace(column[0] for column in batch.state), hypers)
 
@@ -146,12 +158,16 @@ def total(
     """The batch's part of one of the rule's totals."""
     if batch.grads[0].is_sparse or batch.grads[0].is_conj() or batch.params[0].is_conj():
         batch, _ = _plain_copy(batch)
-    batch, kind, terms = batch.as_real(), TensorList if foreach else LoopList, []
-    for part in [batch] if foreach else (batch.rows([row]) for row in range(len(batch.params))):
-        grads: Any = kind(part.grads)
-        if grad_scale is not None:
-            grads = grads / grad_scale.to(part.grads[0].device).reshape(())
-        state = part.namespace(map(kind, part.state))
-        terms += batch.variant.total(name, kind(part.params), grads, state, hypers).tensors
+    batch, scale = batch.as_real(), None if grad_scale is None else grad_scale.reshape(())
+    columns: list[Any] = [batch.params, batch.grads, *batch.state]
+    terms, state = [], batch.namespace()
+    for param, grad, *stored in [map(TensorList, columns)] if foreach else zip(*columns):
+        vars(state).update(zip(batch.variant.state_keys, stored))
+        unscaled = grad if scale is None else grad / scale.to(batch.grads[0].device)
+        terms.append(batch.variant.total(name, param, unscaled, state, hypers))
+    if isinstance(terms[0], float):
+        return sum(terms)
+    if foreach:
+        terms = [terms[0].vector] if isinstance(terms[0], ScalarList) else terms[0].tensors
     result = whole(torch.stack(terms).sum())
     return result.item() if is_on_host(result) else result

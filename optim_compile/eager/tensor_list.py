@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..adapters.distributed import is_dtensor
 from ..polyfills import tensor_ops
+from ..rule_ops import mean_square, squared_norm
 
 # Ops whose foreach form takes one 0-d tensor, and takes it on its fast path.
 _TAKE_A_TENSOR = ("mul", "mul_", "div", "div_")
@@ -53,9 +54,6 @@ class TensorList:
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
         foreach = _foreach_op(name) if self.uses_foreach else None
-        is_plain_norm = name == "norm" and not args and kwargs.keys() <= {"dtype"}
-        if is_plain_norm and self.uses_foreach and not is_dtensor(self.tensors[0]):  # it misreads `dtype`
-            return type(self)(torch._foreach_norm(list(self.tensors), **kwargs))
         for key, value in kwargs.items():
             if key not in tensor_ops.SCALAR_KEYWORDS:
                 foreach = None
@@ -71,6 +69,16 @@ class TensorList:
             result = foreach(self.tensors, *[self._foreach_argument(name, arg) for arg in args], **kwargs)
         return self if name[-1] == "_" else type(self)(result)
 
+    def to(self, *args: Any, **kwargs: Any) -> "TensorList":
+        return self if args == (self.dtype,) and not kwargs else self._call("to", *args, **kwargs)
+
+    def _squared_norms(self, are_means: bool) -> "TensorList":
+        wide = torch.float32 if self.dtype.itemsize == 2 else None
+        norms = torch._foreach_norm(list(self.tensors), dtype=wide)
+        if are_means:
+            torch._foreach_div_(norms, [max(tensor.numel(), 1) ** 0.5 for tensor in self.tensors])
+        return ScalarList(torch.stack(norms).square_())
+
     def __getattr__(self, name: str) -> Callable[..., "TensorList"]:
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise AttributeError(f"a rule sees elements only, so it cannot read `{name}`")
@@ -82,6 +90,9 @@ class TensorList:
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> "TensorList":
         kwargs = kwargs or {}
+        is_whole = func is squared_norm or (func is mean_square and args[1] is None)
+        if is_whole and not is_dtensor(args[0].tensors[0]):
+            return args[0]._squared_norms(are_means=func is mean_square)
         if isinstance(args[0], TensorList) and _foreach_op(func.__name__):
             return args[0]._call(func.__name__, *args[1:], **kwargs)
         first = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorList))
@@ -105,6 +116,39 @@ class LoopList(TensorList):
 
     __slots__ = ()
     uses_foreach = False
+
+
+class ScalarList(TensorList):
+    """A number for each tensor of a list. They lie in one vector, so maths on them all is one op."""
+
+    __slots__ = ("vector",)
+
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:  # type: ignore[override]
+        return self.vector.unbind()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.vector.dtype
+
+    def _each(
+        self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> TensorList:
+        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, TensorList)]
+        for other in lists:
+            if not isinstance(other, ScalarList):
+                return other._each(function, args, kwargs)
+        keywords = {key: getattr(v, "vector", v) for key, v in kwargs.items()}
+        return ScalarList(function(*[getattr(value, "vector", value) for value in args], **keywords))
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> TensorList:
+        return self._each(getattr(Tensor, name), (self, *args), kwargs)
+
+    def __rpow__(self, base: Any) -> TensorList:
+        return self._each(pow, (base, self), {})
 
 
 def _method(name: str) -> Callable[..., TensorList]:

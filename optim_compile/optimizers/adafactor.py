@@ -7,6 +7,7 @@ import torch
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from ..rule_ops import at_least, at_most, mean_square, where
 from .base import Number, Params, RuleOptimizer, arguments, require_one_element
+from .terms import add_scaled_
 
 
 def adafactor(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
@@ -14,7 +15,7 @@ def adafactor(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     eps1 = where(eps1 != eps1, limits.eps, eps1)
     state.step += 1
     weight = state.step**h.beta2_decay
-    step_size = at_least(mean_square(param).sqrt(), eps2) * at_most(h.lr, state.step**-0.5)
+    step_size = at_least(mean_square(param) ** 0.5, eps2) * at_most(h.lr, state.step**-0.5)
     if h.has_weight_decay:
         param.mul_(1 - h.lr * h.weight_decay)
     if h.is_matrix:
@@ -25,7 +26,7 @@ def adafactor(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     else:
         scale = state.variance.lerp_(grad * grad, weight).rsqrt()
     update = scale.clamp_max_(at_most(1 / at_least(eps1, 1e-300), limits.max)).mul_(grad)
-    param.addcmul_(update, step_size / at_least(mean_square(update).sqrt() / h.d, 1.0), value=-1)
+    add_scaled_(param, update, -step_size / at_least(mean_square(update) ** 0.5 / h.d, 1.0))
 
 
 class Adafactor(RuleOptimizer):

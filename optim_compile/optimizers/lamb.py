@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..rule import Buffer, Elements, Hypers, Rule, State
-from ..rule_ops import at_least, at_most, where
+from ..rule_ops import at_least, at_most, squared_norm, where
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
-from .terms import average_square_
+from .terms import add_scaled_, average_square_
 
 
 def lamb(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
@@ -28,11 +28,12 @@ def lamb(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     if not (h.has_weight_decay or h.always_adapt):
         param.add_(update, alpha=-h.lr)
         return
-    param_norm, update_norm = param.norm(), update.norm()
-    trust = where((param_norm > 0) & (update_norm > 0), param_norm / update_norm, 1.0)
-    if h.has_weight_decay and not h.always_adapt:
-        trust = where(h.weight_decay != 0, trust, 1.0)  # on a device, a zero is not known on the host
-    param.addcmul_(update, at_most(trust, 1.0) if h.trust_clip else trust, value=-h.lr)
+    param_square, update_square = squared_norm(param), squared_norm(update)
+    is_defined = (param_square > 0) & (update_square > 0)
+    if not h.always_adapt and (decays := h.weight_decay != 0) is not True:  # not known on the host
+        is_defined = is_defined & decays
+    trust = where(is_defined, param_square**0.5 / where(is_defined, update_square, 1.0) ** 0.5, 1.0)
+    add_scaled_(param, update, (at_most(trust, 1.0) if h.trust_clip else trust) * -h.lr)
 
 
 class Lamb(RuleOptimizer):

@@ -19,3 +19,8 @@ def apply_weight_decay(grad: Elements, param: Elements, h: Hypers) -> Elements:
 
 def average_square_(average: Elements, value: Elements, decay: Any) -> Elements:
     return average.mul_(decay).addcmul_(value, value, value=1 - decay)
+
+
+def add_scaled_(target: Elements, value: Elements, scale: Any) -> Elements:
+    """For a scale that comes from a reduction. As `alpha`, a tensor would make the host wait."""
+    return target.add_(value, alpha=scale) if isinstance(scale, float) else target.addcmul_(value, scale)

@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function
 from ..adapters.distributed import is_dtensor, local, with_shard
 from ..lowerings.rounding import round_stochastically
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State, Update
-from ..rule_ops import at_least
+from ..rule_ops import at_least, squared_norm
 from .settings import EMA, NOISE_COUNTER, StepOptions
 
 GRAD_SQUARE = "square_of_grad_norm"
@@ -22,7 +22,7 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def _grad_square(param: Elements, grad: Elements, state: State, h: Hypers) -> Elements:
-    return grad.norm(dtype=at_least_float32(grad.dtype)) ** 2
+    return squared_norm(grad)
 
 
 def _with_norm(rule: Rule) -> Rule:
@@ -48,9 +48,9 @@ def _with_clipping(rule: Rule) -> Rule:
 
 
 def _average(param: Elements, state: State, h: Hypers) -> None:
-    average = getattr(state, EMA)
-    # Through the stored dtype, because a kernel has not rounded the parameter yet.
-    average.lerp_(param.to(state.param_dtype.to_real()).to(average.dtype), h.ema_weight)
+    if (stored := state.param_dtype.to_real()).itemsize == 2:
+        param = param.to(stored).to(torch.float32)  # a kernel has not rounded it yet
+    getattr(state, EMA).lerp_(param, h.ema_weight)
 
 
 def start_average(param: Tensor, position: int = 0) -> Tensor:
