@@ -14,6 +14,9 @@ from ..rule_ops import mean_square, squared_norm
 
 # Ops whose foreach form takes one 0-d tensor, and takes it on its fast path.
 _TAKE_A_TENSOR = ("mul", "mul_", "div", "div_")
+# On a CPU these make a tensor of a number and cast it, again for each tensor of the list.
+_WRAP_A_NUMBER = (*_TAKE_A_TENSOR, "add", "add_")
+_PLAIN = (Tensor, torch.nn.Parameter)
 # Ops whose foreach form returns something else than the method of that name.
 _FALSE_FRIENDS = ("max", "norm")
 
@@ -48,6 +51,10 @@ class TensorList:
     def _foreach_argument(self, name: str, value: Any) -> Any:
         if isinstance(value, TensorList):
             return value.tensors
+        if type(value) is float and name in _WRAP_A_NUMBER and len(self.tensors) > 2:
+            first = self.tensors[0]
+            if first.is_cpu and first.dtype in (torch.float32, torch.float64) and type(first) in _PLAIN:
+                value = torch.tensor(value, dtype=first.dtype, device="cpu")
         if type(value) is not float and isinstance(value, Tensor) and name not in _TAKE_A_TENSOR:
             return [value] * len(self.tensors)
         return value
@@ -75,9 +82,11 @@ class TensorList:
     def _squared_norms(self, are_means: bool) -> "TensorList":
         wide = torch.float32 if self.dtype.itemsize == 2 else None
         norms = torch._foreach_norm(list(self.tensors), dtype=wide)
-        if are_means:
-            torch._foreach_div_(norms, [max(tensor.numel(), 1) ** 0.5 for tensor in self.tensors])
-        return ScalarList(torch.stack(norms).square_())
+        counts = [max(tensor.numel(), 1) for tensor in self.tensors] if are_means else None
+        if counts and not norms[0].is_cpu:  # sending the counts to a card would make the host wait
+            torch._foreach_div_(norms, [count**0.5 for count in counts])
+        squares = torch.stack(norms).square_()
+        return ScalarList(squares.div_(squares.new_tensor(counts)) if counts and squares.is_cpu else squares)
 
     def __getattr__(self, name: str) -> Callable[..., "TensorList"]:
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
