@@ -35,12 +35,14 @@ def at_most(value: Any, ceiling: Any) -> Any:
 
 
 def squared_norm(x: Any) -> Any:
-    """In at least float32. On the host it is a number, since maths on 0-d tensors is slow."""
+    """It cannot overflow float16. On the host it is a number, since maths on 0-d tensors is slow."""
     if has_torch_function_unary(x):
         return handle_torch_function(squared_norm, (x,), x)
-    norm = torch.linalg.vector_norm(x, dtype=torch.float32 if x.itemsize == 2 else None)
+    norm = torch.linalg.vector_norm(x, dtype=torch.float32 if x.dtype == torch.float16 else None)
     if type(norm) is Tensor and is_on_host(norm):
         norm = norm.item()
+    elif norm.dtype == torch.bfloat16:
+        norm = norm.float()
     return norm * norm
 
 

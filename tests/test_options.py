@@ -235,6 +235,23 @@ def test_a_copy_keeps_its_options(duplicate, path):
     assert ours.skipped_steps.item() == 1
 
 
+def test_a_copy_keeps_its_options_even_if_the_class_restores_itself():
+    class RestoresItself(torch.optim.AdamW):
+        def __setstate__(self, state):
+            vars(self).update(state, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+            self._patch_step_function()
+
+    ours = copy.deepcopy(oc.compile(RestoresItself(make_params()), **ALL))
+    step_both(ours, Recipe(torch.optim.AdamW(make_params()), **ALL), "compiled", 0)
+
+
+def test_without_the_option_a_groups_own_skipped_steps_are_left_alone():
+    ours = oc.compile(Plain(make_params()))
+    ours.param_groups[0]["skipped_steps"] = 3
+    ours.load_state_dict(ours.state_dict())
+    assert ours.param_groups[0]["skipped_steps"] == 3
+
+
 def test_compile_adds_to_the_constructors_options_and_its_class_keeps_them():
     ours = oc.compile(oc.AdamW(make_params(), ema_decay=0.7), max_grad_norm=2.0)
     for optimizer in (ours, type(ours)(make_params())):

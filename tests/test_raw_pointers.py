@@ -43,6 +43,20 @@ def test_a_different_subset_has_gradients_each_step(name, path):
         pair.step(drop)
 
 
+@pytest.mark.parametrize("count", [3, 100])
+def test_a_gradient_that_moves_into_written_memory_is_found_among_few_or_many(count):
+    def alias(optimizer, params):
+        params[0].grad = params[-1].detach()
+
+    pair = Pair("Adam", "compiled", lambda _: make_params([(0,), (4,)] * count)[1:])
+    pair.step(times=2)
+    plan = pair.ours._runtime.engine._plan
+    pair.step(lambda optimizer, params: setattr(params[2], "grad", None))
+    assert pair.ours._runtime.engine._plan is plan
+    with pytest.warns(oc.FallbackWarning, match="shares memory"):
+        pair.step(alias)
+
+
 def test_a_first_step_cannot_be_captured(monkeypatch):
     pair = Pair("Adam", "fused")
     monkeypatch.setattr("optim_compile.adapters.core.is_capturing", lambda: True)

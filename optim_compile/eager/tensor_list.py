@@ -80,12 +80,12 @@ class TensorList:
         return self if args == (self.dtype,) and not kwargs else self._call("to", *args, **kwargs)
 
     def _squared_norms(self, are_means: bool) -> "TensorList":
-        wide = torch.float32 if self.dtype.itemsize == 2 else None
+        wide = torch.float32 if self.dtype == torch.float16 else None
         norms = torch._foreach_norm(list(self.tensors), dtype=wide)
         counts = [max(tensor.numel(), 1) for tensor in self.tensors] if are_means else None
         if counts and not norms[0].is_cpu:  # sending the counts to a card would make the host wait
             torch._foreach_div_(norms, [count**0.5 for count in counts])
-        squares = torch.stack(norms).square_()
+        squares = torch.stack(norms).to(torch.promote_types(self.dtype, torch.float32)).square_()
         return ScalarList(squares.div_(squares.new_tensor(counts)) if counts and squares.is_cpu else squares)
 
     def __getattr__(self, name: str) -> Callable[..., "TensorList"]:

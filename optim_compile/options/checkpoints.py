@@ -23,15 +23,15 @@ def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
 
 def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:
-    if (skips := groups[0].pop(_SKIPS, 0)) or optimizer._step_options.skip_nonfinite:
-        optimizer.skipped_steps = count_of_skips(optimizer, skips)
+    if optimizer._step_options.skip_nonfinite:
+        optimizer.skipped_steps = count_of_skips(optimizer, groups[0].pop(_SKIPS, 0))
 
 
 def saved_parameters(optimizer: Any, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
     """The key and the parameter of each entry of a checkpoint's state."""
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
         for number, param in zip(saved["params"], group["params"]):
-            if number in state_dict["state"]:
+            if isinstance(state_dict["state"].get(number), dict):
                 yield number, param
 
 

@@ -1,5 +1,6 @@
 """The parameters of one launch, their table, and the check that the table still holds."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -60,7 +61,8 @@ class Bucket:
         self._unscales, self._rows = spec.unscales, len(slots)
         self._members = members = self.members_class(spec, slots, work)
         written, grads = members.written(work), [local(slot.grad) for slot in slots]
-        self._grad_guard, self._grad_sizes = core.metadata_guard(grads), list(map(memory.range_size, grads))
+        self._grad_guard = core.metadata_guard(grads)
+        self._grad_sizes = array("q", map(memory.range_size, grads))
         self._has_new_state = members.first_rows != members.groups
 
         def shapes_for(kernel: Kernel) -> list[Shape]:
@@ -106,9 +108,10 @@ class Bucket:
             addresses = [at if there else memory.NOWHERE for at, there in zip(addresses, present)]
             written = list(compress(written, present * (len(written) // self._rows)))
         if addresses != self._grad_addresses:
-            if written_memory is not None and not written_memory.avoids(addresses, self._grad_sizes):
+            words = array("q", addresses)
+            if written_memory is not None and not written_memory.avoids(words, self._grad_sizes):
                 return False
-            self._table.point_at(addresses, GRAD_POSITION)
+            self._table.point_at(words, GRAD_POSITION)
             self._grad_addresses = addresses
         if present != self._present:
             numels = zip(self._table.numels, present or [True] * self._rows)

@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import repeat
 from operator import add, le
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -13,7 +15,8 @@ from ..adapters import core
 
 # Addresses below this are offsets into a storage that was freed.
 NULL_PAGE = 4096
-_END_OF_MEMORY = 1 << 63
+_END_OF_MEMORY = (1 << 63) - 1
+_MANY = 48  # from here on NumPy is quicker than a search for each
 NOWHERE = 1 << 62  # stands for a missing gradient: it overlaps nothing
 
 
@@ -96,7 +99,14 @@ class WrittenMemory:
         # For each position among the edges, how far a range that starts there may reach.
         self._reach = [-1 if index % 2 else edge for index, edge in enumerate([*self._edges, _END_OF_MEMORY])]
 
+    @cached_property
+    def _arrays(self) -> tuple[Any, Any]:
+        return numpy.array(self._edges), numpy.array(self._reach)
+
     def avoids(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
+        if len(starts) >= _MANY:
+            (edges, limits), firsts = self._arrays, numpy.asarray(starts)
+            return bool((firsts + numpy.asarray(sizes) <= limits[edges.searchsorted(firsts, "right")]).all())
         reach = map(self._reach.__getitem__, map(bisect_right, repeat(self._edges), starts))
         return all(map(le, map(add, starts, sizes), reach))
 

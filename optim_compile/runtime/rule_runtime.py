@@ -5,7 +5,7 @@ from typing import Any
 from ..eager.engine import EagerEngine
 from ..options.ema import refuse_step_on_average
 from ..options.pieces import composed, shared_scalars
-from ..options.settings import NO_OPTIONS, StepOptions
+from ..options.settings import StepOptions
 from ..rule import Rule
 from ..totals import advance_clocks
 from ..work import Work
@@ -14,12 +14,12 @@ from .handle import Runtime
 
 
 class RuleRuntime(Runtime):
-    def __init__(self, optimizer: object, rule: Rule, options: Options) -> None:
+    def __init__(self, optimizer: object, rule: Rule, options: Options, step_options: StepOptions) -> None:
         super().__init__(optimizer)
         self._plain_rule = rule
         self.engine, self._eager = Engine(options), EagerEngine()
         self.unstarted: dict[int, Any] = {}  # see `Work.unstarted`
-        self.configure(NO_OPTIONS)
+        self.configure(step_options)
 
     def configure(self, options: StepOptions) -> None:
         self.rule = composed(self._plain_rule, options)
