@@ -34,7 +34,7 @@ def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> None:
 
 def advance_clocks(work: Work) -> None:
     """A clock counts the steps that were not skipped, for a whole group."""
-    skipped, key = work.found_inf, work.rule.clock
+    skipped, key = work.found_inf, str(work.rule.clock)
     for group, own in zip_longest(work.groups, work.optimizer.param_groups):
         if group is own and group["params"]:  # the model may have moved since the optimizer was made
             group[key] = group[key].to(group["params"][0].device)

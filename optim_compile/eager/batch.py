@@ -161,7 +161,8 @@ def total(
     batch, scale = batch.as_real(), None if grad_scale is None else grad_scale.reshape(())
     columns: list[Any] = [batch.params, batch.grads, *batch.state]
     terms, state = [], batch.namespace()
-    for param, grad, *stored in [map(TensorList, columns)] if foreach else zip(*columns):
+    rows: Any = [map(TensorList, columns)] if foreach else zip(*columns)
+    for param, grad, *stored in rows:
         vars(state).update(zip(batch.variant.state_keys, stored))
         unscaled = grad if scale is None else grad / scale.to(batch.grads[0].device)
         terms.append(batch.variant.total(name, param, unscaled, state, hypers))
