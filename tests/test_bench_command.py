@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,3 +143,11 @@ def test_bad_input_gets_one_line(words, message, capsys, monkeypatch, tmp_path):
     assert main(["bench", *words.split()]) == 2
     out, err = capsys.readouterr()
     assert not out and err.count("\n") == 1 and message in err
+
+
+def test_a_saved_run_loads_with_a_byte_order_mark(tmp_path, capsys):
+    path = Path(saved_run(tmp_path))
+    assert main(["bench", "--load", str(path)]) == 0
+    expected = capsys.readouterr().out
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert main(["bench", "--load", str(path)]) == 0 and capsys.readouterr().out == expected

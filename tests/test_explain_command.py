@@ -1,5 +1,6 @@
 """`optim-compile explain`, on a class and on a script."""
 
+import io
 import json
 import textwrap
 
@@ -45,6 +46,13 @@ def test_a_class_with_arguments_a_parameter_set_and_a_scheduler(run, tmp_path):
     assert status == 0 and out.startswith("Adam compiles cleanly: 1 launch for 142 parameters")
     assert "max_exp_avg_sq" in out and "under OneCycleLR" in out
     assert (tmp_path / "page.html").read_text(encoding="utf-8").startswith("<!doctype html>")
+
+
+def test_a_report_prints_on_an_ascii_terminal(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["explain", "planted:CounterAsIndex"]) == 0
+    terminal.flush()
+    assert b"1 ? 2 ? 3" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(("kinds", "expected"), [("break", 1), ("recompile", 0), ("recompile, fallback", 1)])

@@ -1,6 +1,7 @@
 """The `optim-compile` command. Commands import torch only once they run, so `--help` is instant."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     cut = words.index("--") if "--" in words and words[0] == "explain" else len(words)
     args = parser.parse_args(words[:cut])
     args.script_arguments = words[cut + 1 :]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a report must not be lost for want of an arrow
     try:
         return args.run(args)
     except (UsageError, TableError) as error:

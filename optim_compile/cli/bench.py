@@ -124,7 +124,7 @@ def _loaded(args: argparse.Namespace) -> Run:
     if args.optimizers or any(getattr(args, name) for name in (*_AXES, "arg", "threads", "device", "rounds")):
         raise UsageError("--load times nothing, so it takes only --json and --plot")
     try:
-        return Run.from_json(args.load.read_text(encoding="utf-8"))
+        return Run.from_json(args.load.read_bytes())
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read a benchmark from {args.load}: {first_line(error)}") from error
 

@@ -69,7 +69,8 @@ class Result:
         seconds = {path: float(value) for path, value in saved["seconds"].items()}
         if not all(0 < value < float("inf") for value in seconds.values()):
             raise ValueError("a time is not a positive number")
-        own.update(cell=Cell(**saved["cell"]), seconds=seconds)
+        cell = Cell(**saved["cell"] | {"threads": int(saved["cell"]["threads"])})
+        own.update(cell=cell, seconds=seconds, bytes_moved=int(saved["bytes_moved"]))
         return cls(**own)
 
 
@@ -88,6 +89,6 @@ class Run:
         return json.dumps(vars(self) | {"results": list(map(Result.to_dict, self.results))}, indent=2) + "\n"
 
     @classmethod
-    def from_json(cls, text: str) -> "Run":
+    def from_json(cls, text: str | bytes) -> "Run":
         saved = json.loads(text)
         return cls(**saved | {"results": list(map(Result.from_dict, saved["results"]))})
