@@ -9,8 +9,8 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import faulty
 import numpy
-import planted
 import pytest
 import torch
 from support import GPU, device_of, make_params, params_of, set_grads, snapshot, step_checked
@@ -50,16 +50,16 @@ def marked_line(cls):
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_it_names_the_line_and_the_rewrite_cures(name):
-    (kind, remedy), faulty, cured = PLANTED[name], getattr(planted, name), getattr(planted, f"{name}Cured")
-    report = oc.explain(faulty(make_params(MATRICES)))
+    (kind, remedy), cls, cured = PLANTED[name], getattr(faulty, name), getattr(faulty, f"{name}Cured")
+    report = oc.explain(cls(make_params(MATRICES)))
     endless = [found for found in report.recompiles if not found.settles]
     (finding,) = {"break": report.breaks, "recompile": endless, "fallback": report.fallbacks}[kind]
     assert report.faults[0] == kind and report.mismatch is None
     assert (finding.location.file, finding.location.line, finding.location.text) == (
-        planted.__file__,
-        *marked_line(faulty),
+        faulty.__file__,
+        *marked_line(cls),
     )
-    assert f"planted.py:{finding.location.line}" in report.verdict and "\n" not in report.verdict
+    assert f"faulty.py:{finding.location.line}" in report.verdict and "\n" not in report.verdict
     assert finding.rewrite and (
         not remedy or (remedy in finding.rewrite and remedy in inspect.getsource(cured))
     )
@@ -68,8 +68,8 @@ def test_it_names_the_line_and_the_rewrite_cures(name):
 
 
 def test_it_finds_each_break_of_one_loop():
-    report = oc.explain(planted.ManyBreaks(make_params()))
-    first = inspect.getsourcelines(planted.ManyBreaks.update)[1]
+    report = oc.explain(faulty.ManyBreaks(make_params()))
+    first = inspect.getsourcelines(faulty.ManyBreaks.update)[1]
     assert [found.location.line - first for found in report.breaks] == [1, 2, 4, 5]
 
 
@@ -91,14 +91,14 @@ def test_the_example_of_the_manual(tmp_path, monkeypatch):
 
 
 def test_a_value_of_many_parameters_makes_one_line():
-    report = oc.explain(planted.CounterAsIndex(make_params([(2,)] * 20)))
+    report = oc.explain(faulty.CounterAsIndex(make_params([(2,)] * 20)))
     (found,) = (found for found in report.recompiles if not found.settles)
     assert (found.value, found.parameters, found.steps) == ('state[p]["step"]', 20, [3, 4, 5, 6, 7, 8])
     assert found.change.startswith("1 → 2 → 3")
 
 
 def test_a_scheduled_value_has_its_own_name_and_the_schedulers_numbers():
-    optimizer = planted.RateAsKey(make_params())
+    optimizer = faulty.RateAsKey(make_params())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     report = oc.explain(optimizer, scheduler=scheduler)
     (found,) = (found for found in report.recompiles if not found.settles)
@@ -120,7 +120,7 @@ def test_a_flag_of_a_rule_that_changes_is_a_recompile_that_settles():
 
 
 def test_a_parity_failure_names_the_step_the_tensor_and_the_key():
-    report = oc.explain(planted.WrongWhenCompiled(zip("abc", make_params())))
+    report = oc.explain(faulty.WrongWhenCompiled(zip("abc", make_params())))
     assert (report.mismatch.step, report.mismatch.parameter, report.mismatch.key) == (4, "b", "average")
     assert report.verdict == "WrongWhenCompiled differs from eager at step 4." and "parity" in report.faults
 
@@ -156,7 +156,7 @@ def test_launches_bytes_and_time(path):
 
 def test_the_bytes_of_a_traced_step_include_its_eager_part():
     partly, cured = (
-        oc.explain(cls(make_params([(1000,)]))) for cls in (planted.MaskedShape, planted.MaskedShapeCured)
+        oc.explain(cls(make_params([(1000,)]))) for cls in (faulty.MaskedShape, faulty.MaskedShapeCured)
     )
     assert partly.fallbacks[0].is_partial and partly.costs["compiled"].bytes > partly.kernels[0].bytes + 8000
     assert cured.costs["compiled"].bytes == pytest.approx(4 * 4000, abs=100)
@@ -173,7 +173,7 @@ def test_each_of_our_optimizers_is_clean_before_any_backward_pass(name):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda p: oc.compile(torch.optim.NAdam(p), ema_decay=0.9), planted.ReplacesData]
+    "make", [lambda p: oc.compile(torch.optim.NAdam(p), ema_decay=0.9), faulty.ReplacesData]
 )
 def test_it_leaves_everything_of_the_users_as_it_was(make, capsys):
     optimizer, calls = make(make_params()), []
@@ -213,7 +213,7 @@ def test_the_generated_code_has_the_rules_variable_names():
 
 
 def test_a_traced_steps_code_has_its_variable_names_and_state_keys():
-    (kernel,) = oc.explain(planted.FlattensCured(make_params()), code=True).kernels
+    (kernel,) = oc.explain(faulty.FlattensCured(make_params()), code=True).kernels
     assert re.search(r"overlap_\d+ = ", kernel.code["cpp"])
     assert [(set(loop.reads), loop.writes) for loop in kernel.loops] == [
         ({"param", "grad"}, []),
@@ -258,7 +258,7 @@ def test_names_and_source_stay_text():
         else:
             p.sub_(state[hostile])
 
-    cls = type(hostile, (planted.Base,), {"update": update})
+    cls = type(hostile, (faulty.Base,), {"update": update})
     report = oc.explain(cls((hostile + str(n), p) for n, p in enumerate(make_params())), code=True)
     for html in (report.to_html(), report._repr_html_()):
         page = Tags(html)

@@ -11,11 +11,11 @@ from optim_compile.cli import main
 SCRIPT = """
     import sys
     import torch
-    import planted
+    import faulty
 
     model, other = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     unused = torch.optim.SGD(model.parameters())
-    optimizers = [torch.optim.AdamW(model.named_parameters()), planted.RateAsKey(other.parameters())]
+    optimizers = [torch.optim.AdamW(model.named_parameters()), faulty.RateAsKey(other.parameters())]
     compiled = torch.compile(optimizers[0].step)
     for step in range(int(sys.argv[1])):
         (model(torch.ones(3)) + other(torch.ones(3))).sum().backward()
@@ -50,14 +50,14 @@ def test_a_class_with_arguments_a_parameter_set_and_a_scheduler(run, tmp_path):
 
 def test_a_report_prints_on_an_ascii_terminal(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
-    assert main(["explain", "planted:CounterAsIndex"]) == 0
+    assert main(["explain", "faulty:CounterAsIndex"]) == 0
     terminal.flush()
     assert b"1 ? 2 ? 3" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(("kinds", "expected"), [("break", 1), ("recompile", 0), ("recompile, fallback", 1)])
 def test_fail_on_is_a_gate(kinds, expected, run):
-    status, out, err = run("planted:Prints", "--fail-on", kinds, "--json")
+    status, out, err = run("faulty:Prints", "--fail-on", kinds, "--json")
     (report,) = json.loads(out)
     assert (
         status == expected and report["faults"] == ["break", "fallback"] and err.startswith(report["verdict"])
@@ -86,7 +86,7 @@ def test_a_script_gets_a_report_for_each_optimizer_that_it_steps(encoding, newli
         ),
         (["torch.optim:Adam", "--device", "nowhere"], "cannot construct the parameters"),
         (["torch.optim:Rprop", "--scheduler", "onecycle"], "cannot construct the scheduler onecycle"),
-        (["planted:Base"], "cannot step planted:Base: AttributeError"),
+        (["faulty:Base"], "cannot step faulty:Base: AttributeError"),
         (["missing.py"], "missing.py does not exist"),
         (["broken.py"], "broken.py failed: ValueError: first line"),
         (["idle.py"], "idle.py stepped no optimizer"),
