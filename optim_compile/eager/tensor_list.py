@@ -70,10 +70,16 @@ class TensorList:
                 foreach = None  # the form that takes a number has no alpha
         if name.startswith("lerp") and getattr(args[-1], "dtype", self.dtype) != self.dtype:
             foreach = None  # that form wants weights in the list's own dtype, which would round them
-        if foreach is None:
+        result = None
+        if foreach is not None:
+            try:
+                operands = [self._foreach_argument(name, arg) for arg in args]
+                result = foreach(self.tensors, *operands, **kwargs) or self.tensors
+            except NotImplementedError:  # DTensor lacks some foreach ops, and says so before it writes
+                if not is_dtensor(self.tensors[0]):
+                    raise
+        if result is None:
             result = self._each(getattr(Tensor, name), (self, *args), kwargs).tensors
-        else:
-            result = foreach(self.tensors, *[self._foreach_argument(name, arg) for arg in args], **kwargs)
         return self if name[-1] == "_" else type(self)(result)
 
     def to(self, *args: Any, **kwargs: Any) -> "TensorList":
