@@ -40,7 +40,7 @@ _LIBM = (
 _OPS = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
     **{op: f"__builtin_{op}{{f}}({{0}})" for op in _LIBM},
-    **{op: f"__builtin_{op}{{f}}({{0}}, {{1}})" for op in ("pow", "atan2", "copysign")},
+    **{op: f"__builtin_{op}{{f}}({{0}}, {{1}})" for op in ("pow", "atan2", "copysign", "fmod")},
     "fma": "{0} * {1} + {2}",
     "neg": "-{0}",
     "abs": "__builtin_fabs{f}({0})",

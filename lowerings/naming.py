@@ -5,7 +5,15 @@ import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 
-_LIBRARIES = ("torch", __name__.rpartition(".")[0], __name__.replace("lowerings.naming", "polyfills"))
+_PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = (
+    "torch",
+    "contextlib",
+    *(
+        f"{_PACKAGE}.{name}"
+        for name in ("lowerings", "polyfills", "runtime", "scalars", "rule_ops", "rule_state")
+    ),
+)
 
 
 @lru_cache(maxsize=64)

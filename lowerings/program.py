@@ -1,5 +1,6 @@
 """What one parameter's update computes, as scalar ops and reductions."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -122,6 +123,17 @@ class Program:
             or (value.op == "extent" and value.literal != Domain.ELEMENT)
             for value in self.live
         ) or any(self.inputs[position].kind in (Kind.ROWS, Kind.COLUMNS) for position in self.stores)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal only for programs that print as the same source."""
+        names = self.names
+        values = [
+            (names[v], v.op, [names[arg] for arg in v.args], v.dtype, v.literal, v.domain) for v in self.live
+        ]
+        stores = {position: names[value] for position, value in self.stores.items()}
+        parts = self.inputs, values, stores, [names[value] for value in self.results], self.is_channels_last
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def identifier(self, position: int) -> str:
         return _identifier(self.inputs[position].name, position)

@@ -55,8 +55,8 @@ def lower_update(update: Update, inputs: Sequence[Input], reads_names: bool = Tr
 
     try:
         module = inductor_adapter.trace(on_copies, examples)
-    except RuntimeError as error:
-        raise LoweringError(f"it cannot be traced: {str(error).splitlines()[0]}") from error
+    except (RuntimeError, TypeError) as error:
+        raise LoweringError(f"it cannot be traced: {str(error).partition(chr(10))[0]}") from error
     recorder = Recorder()
     loads = [recorder.record_load(item, position) for position, item in enumerate(inputs)]
     outputs = inductor_adapter.lower(module, loads, recorder)

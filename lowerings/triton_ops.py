@@ -27,6 +27,7 @@ _OPS = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
     **{op: f"tl.{op}({{0}})" for op in _MATH},
     "pow": "power({0}.to(tl.float64), {1}.to(tl.float64)).to({type})",
+    "fmod": "{0} % {1}",
     "fma": "{0} * {1} + {2}",
     "neg": "{0} * -1",
     "square": "{0} * {0}",
@@ -80,8 +81,11 @@ def to_bfloat16(x):
 
 @jit
 def power(base, exponent):
-    size = tl.where(tl.abs(base) == 1, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
-    size = tl.where(exponent == 0, 1.0, size)
+    """Exact where Python's is and a rule may compare it: for powers of two, and of small integers."""
+    size = tl.where(tl.abs(base) == 1, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    fractions = (base - tl.floor(base)) + (tl.abs(exponent) - tl.floor(exponent))
+    size = tl.where(fractions == 0, tl.floor(size + 0.5), size)
+    size = tl.where(exponent == 0, 1.0, tl.where(exponent == 1, tl.abs(base), size))
     signed = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
     return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
 

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rule import Buffer, Counter, Group, Rule
+from .rule import FLOAT16, Buffer, Counter, Group, Rule
+
+_FLOAT16_UNDERFLOW = 2.0**-25
 
 
 def make_counter(counter: Counter, value: float | Tensor, param: Tensor, group: Group) -> Tensor:
@@ -63,6 +65,19 @@ def converted_state(rule: Rule, group: Group, param: Tensor, state: dict[str, An
         if isinstance(item, Counter):
             if item.saved_as_int and isinstance(value, (int, float)):
                 converted[item.key] = make_counter(item, value, param, group)
-        elif item.dtype and isinstance(value, Tensor) and value.dtype != (dtype := item.dtype(param.dtype)):
-            converted[item.key] = value.to(dtype)
+        elif isinstance(value, Tensor) and (item.dtype or param.dtype in FLOAT16):
+            if value.dtype != item.dtype_for(param.dtype):
+                converted[item.key] = convert_buffer(item, state, param.dtype)
     return converted
+
+
+def convert_buffer(buffer: Buffer, state: dict[str, Any], param_dtype: torch.dtype) -> Tensor:
+    value: Tensor = state[buffer.key]
+    converted = value.to(buffer.dtype_for(param_dtype))
+    first = state.get(buffer.square_of or "")
+    if value.dtype != torch.float16 or not isinstance(first, Tensor) or first.shape != value.shape:
+        return converted
+    # A second moment that has underflowed would give a huge step. This is a safe one of the values that
+    # float16 rounds to zero, and is zero only where the first moment is.
+    lost = first.to(converted.dtype).square().clamp_max_(_FLOAT16_UNDERFLOW)
+    return torch.where(converted == 0, lost, converted)

@@ -1,14 +1,18 @@
 """An algorithm, written once: a function on one parameter and a declaration of what it uses."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from .adapters.tracing import is_fake
+from .rule_state import RuleState
+from .scalars import Scalar, as_python
 
 Group = Mapping[str, Any]
 # A rule is called with tensors, with lists that act like them, and with traced tensors; its scalars
@@ -22,6 +26,8 @@ Initial = float | Callable[[Group, Group], float | Tensor]  # or a function of (
 Start = Callable[[Tensor, int], Any]
 
 CLIP_EPSILON = 1e-6  # as in clip_grad_norm_
+GRAD_SQUARE = "square_of_grad_norm"  # the total that clipping and skipping add
+FLOAT16 = (torch.float16, torch.complex32)
 _RANK_FLAGS = ("is_vector", "is_matrix")
 
 
@@ -35,6 +41,7 @@ class Buffer:
     per: Literal["element", "row", "column"] = "element"
     dtype: Callable[[torch.dtype], torch.dtype] | None = None  # of the parameter's, if not that
     start: Start | None = None
+    square_of: str | None = None  # for a second moment, the key of the first
 
     def shape_for(self, param: Tensor) -> Sequence[int]:
         if self.per == "element":
@@ -43,7 +50,10 @@ class Buffer:
         return (*stack, height, 1) if self.per == "row" else (*stack, 1, width)
 
     def dtype_for(self, param_dtype: torch.dtype) -> torch.dtype:
-        return param_dtype if self.dtype is None else self.dtype(param_dtype)
+        if self.dtype is not None:
+            return self.dtype(param_dtype)
+        # In float16 a square underflows from 2e-4 down, and a sum soon overflows.
+        return torch.promote_types(param_dtype, torch.float32) if param_dtype in FLOAT16 else param_dtype
 
 
 @dataclass(frozen=True)
@@ -105,27 +115,35 @@ class Variant:
 
     def hypers(self, values: Iterable[Any]) -> Hypers:
         """The rule's last argument, from values in the order of `Rule.scalar_names`."""
-        remaining = iter(values)
+        remaining = (Scalar.of(value) if isinstance(value, Tensor) else as_python(value) for value in values)
         hypers = SimpleNamespace(**self.flags, **dict(zip(self.rule.own_scalars, remaining)))
         for name in self.rule.pairs:
             setattr(hypers, name, (next(remaining), next(remaining)))
         vars(hypers).update(zip(self.rule.shared_names, remaining))
         return hypers
 
+    def state(self, is_new: Any, param_dtype: torch.dtype, values: Mapping[str, Any]) -> RuleState:
+        """The rule's third argument."""
+        return RuleState(self.buffer_keys, {"is_new": is_new, "param_dtype": param_dtype, **values})
+
+    def _own(self, hypers: Hypers) -> Hypers:
+        """A user's rule may assign to `hypers`, and that must not reach the next parameter."""
+        return hypers if self.rule.name else SimpleNamespace(**vars(hypers))
+
     def apply(
         self, param: Elements, grad: Elements, state: State, hypers: Hypers, finishes: bool = True
     ) -> None:
-        self.rule.update(param, -grad if hypers.maximize else grad, state, hypers)
+        self.rule.update(param, -grad if hypers.maximize else grad, state, self._own(hypers))
         if finishes and self.rule.finish is not None:
             self.rule.finish(param, state, hypers)
 
     def total(self, name: str, param: Elements, grad: Elements, state: State, hypers: Hypers) -> Any:
-        return self.rule.totals[name](param, -grad if hypers.maximize else grad, state, hypers)
+        return self.rule.totals[name](param, -grad if hypers.maximize else grad, state, self._own(hypers))
 
 
 def is_on_host(value: Tensor) -> bool:
-    """Whether reading a tensor as a number neither waits for a device nor cuts a gradient."""
-    return value.is_cpu and not value.requires_grad
+    """Whether reading a tensor as a number is possible, and neither waits for a device nor cuts a gradient."""
+    return value.is_cpu and not value.requires_grad and not is_fake(value)
 
 
 def nan_for_none(value: Any) -> Any:
@@ -162,6 +180,26 @@ class Rule:
     shared: tuple[str, ...] = ()
     finish: Callable[[Elements, State, Hypers], None] | None = None
     _variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
+    _derived: dict[Hashable, "Rule"] = field(default_factory=dict, init=False, repr=False)
+    # Only this package's own rules have a name. It stands for their code, so their kernels need no trace.
+    name: str | None = field(default=None, init=False)
+    # What the runtime has built for this very object.
+    kernels: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def named(self, name: str | None) -> "Rule":
+        rule = replace(self)
+        object.__setattr__(rule, "name", name)
+        return rule
+
+    def for_new_optimizer(self) -> "Rule":
+        """A user's rule may read globals that have changed, so each optimizer traces a copy of its own."""
+        return self if self.name else replace(self)
+
+    def derived(self, key: Hashable, transform: Callable[["Rule"], "Rule"]) -> "Rule":
+        """`transform(self)`, made once. The `repr` of `key` must tell it from other transforms."""
+        if key not in self._derived:
+            self._derived.setdefault(key, transform(self).named(self.name and f"{self.name} {key!r}"))
+        return self._derived[key]
 
     @cached_property
     def own_scalars(self) -> tuple[str, ...]:
@@ -212,5 +250,9 @@ class Rule:
         key = tuple(settings)
         if key not in self._variants:
             names = ("maximize", *self.flags, *(f"has_{name}" for name in self.terms))
-            self._variants[key] = Variant(self, dict(zip(names, key)))
+            return self.variant_with(dict(zip(names, map(as_python, key))))
         return self._variants[key]
+
+    def variant_with(self, flags: dict[str, Any]) -> Variant:
+        key = tuple(flags.values())
+        return self._variants.get(key) or self._variants.setdefault(key, Variant(self, flags))

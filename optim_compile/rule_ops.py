@@ -7,49 +7,76 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .rule import is_on_host
+from .scalars import Scalar, choose, is_number
+
+
+def _either(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if type(condition) is Scalar:
+        return choose(condition.truth(), chosen, otherwise)
+    return chosen if condition else otherwise
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """A rule's `if` on a run-time value. Both sides are computed."""
-    if isinstance(condition, bool):
-        return chosen if condition else otherwise
-    return torch.where(condition, chosen, otherwise)
+    """A rule's `if` on a run-time value. Both sides are computed, and a tensor comes back as a copy."""
+    if not is_number(condition):
+        return torch.where(condition, chosen, otherwise)
+    if is_number(chosen) and is_number(otherwise):
+        return _either(condition, chosen, otherwise)
+    if isinstance(condition, Scalar):
+        return torch.where(condition.truth(), chosen, otherwise)
+    if _are_alike(chosen, otherwise):
+        return (chosen if condition else otherwise).clone()
+    device = (otherwise if is_number(chosen) else chosen).device
+    return torch.where(torch.full((), bool(condition), device=device), chosen, otherwise)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float))
+def _are_alike(a: Any, b: Any) -> bool:
+    """Whether neither needs the other's dtype or shape. A traced tensor does not tell its shape."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or has_torch_function_unary(a):
+        return False
+    return a.dtype == b.dtype and a.shape == b.shape
 
 
 def at_least(value: Any, floor: Any) -> Any:
-    """`max` for scalars that may be numbers or tensors."""
-    if not _is_number(value):
+    """`max` for numbers and tensors. A NaN on either side gives NaN."""
+    if not is_number(value):
         return value.clamp_min(floor)
-    return max(value, floor) if _is_number(floor) else floor.clamp_min(value)
+    if not is_number(floor):
+        return floor.clamp_min(value)
+    return _either((floor > value) | (floor != floor), floor, value)
 
 
 def at_most(value: Any, ceiling: Any) -> Any:
-    """`min` for scalars that may be numbers or tensors."""
-    if not _is_number(value):
+    """`min` for numbers and tensors. A NaN on either side gives NaN."""
+    if not is_number(value):
         return value.clamp_max(ceiling)
-    return min(value, ceiling) if _is_number(ceiling) else ceiling.clamp_max(value)
+    if not is_number(ceiling):
+        return ceiling.clamp_max(value)
+    return _either((ceiling < value) | (ceiling != ceiling), ceiling, value)
+
+
+def _as_number(result: Any) -> Any:
+    return result if is_number(result) else Scalar.of(result)
 
 
 def squared_norm(x: Any) -> Any:
-    """It cannot overflow float16. On the host it is a number, since maths on 0-d tensors is slow."""
+    """A number, since maths on 0-d tensors is slow. It cannot overflow float16."""
     if has_torch_function_unary(x):
-        return handle_torch_function(squared_norm, (x,), x)
+        return _as_number(handle_torch_function(squared_norm, (x,), x))
     norm = torch.linalg.vector_norm(x, dtype=torch.float32 if x.dtype == torch.float16 else None)
     if type(norm) is Tensor and is_on_host(norm):
         norm = norm.item()
-    elif norm.dtype == torch.bfloat16:
+        return norm * norm
+    if norm.dtype == torch.bfloat16:
         norm = norm.float()
-    return norm * norm
+    return Scalar.of(norm * norm)
 
 
 def mean_square(x: Any, dim: int | None = None) -> Any:
     """Over the whole tensor, like `squared_norm`, or along `dim`, which stays. Eager makes no temporary."""
     if has_torch_function_unary(x):
-        return handle_torch_function(mean_square, (x,), x, dim)
+        result = handle_torch_function(mean_square, (x,), x, dim)
+        return _as_number(result) if dim is None else result
     if dim is None:
         return squared_norm(x) / max(x.numel(), 1)
     return torch.linalg.vector_norm(x, dim=dim, keepdim=True).square().div_(max(x.size(dim), 1))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .new_state import converted_state, initial_state, late_state
-from .rule import Variant
+from .options.precision import variant_for
+from .rule import FLOAT16, Variant
 from .work import Work
 
 LAZY_VIEW = "it, its gradient or its state is a conjugate or negative view"
@@ -105,10 +106,10 @@ def is_expanded(tensor: Tensor) -> bool:
 
 def _slot(work: Work, index: int, group_index: int, variant: Variant) -> Slot:
     param, grad, own = work.params[index], work.grads[index], work.states[index]
-    rule, group, state = work.rule, work.groups[group_index], own or {}
+    rule, group, state = variant.rule, work.groups[group_index], own or {}
     is_new = bool(variant.founding_keys) and (lacks_state(variant, own) or id(own) in work.unstarted)
     pending = initial_state(rule, group, work.optimizer.defaults, param, grad) if is_new else {}
-    if rule.can_adopt_state:
+    if rule.can_adopt_state or param.dtype in FLOAT16:
         pending = (
             converted_state(rule, group, param, state)
             | late_state(rule, group, param, index, state)
@@ -135,7 +136,7 @@ def gather(work: Work, variants: list[Variant], indices: Iterable[int] | None = 
         param, grad, group = work.params[index], work.grads[index], groups[index]
         if grad is None:
             continue
-        variant = variants[group].for_parameter(param)
+        variant = variant_for(variants[group], param, work.states[index])
         if id(param) in started:  # a parameter that is listed twice starts once
             slot = Slot(index, group, variant, param, grad, started[id(param)], is_new=False)
         elif (slot := _slot(work, index, group, variant)).pending:

@@ -51,7 +51,8 @@ class RuleStep(ManagedStep):
             cls._adopt_step(step, _in_graph)
 
     def _make_runtime(self) -> RuleRuntime:
-        return RuleRuntime(self, self.rule, self._compile_options or Options(), self._step_options)
+        rule = self.rule.for_new_optimizer()
+        return RuleRuntime(self, rule, self._compile_options or Options(), self._step_options)
 
     def _run_step(self, compiled: bool, /, closure: Closure | None = None) -> Any:
         loss, runtime = loss_of(closure), self._runtime

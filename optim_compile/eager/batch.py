@@ -1,15 +1,16 @@
 """Parameters that can take one eager update together, and the for-loop and foreach ways to do it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..adapters.distributed import sharded_like, whole
-from ..rule import Hypers, Variant, is_on_host
+from ..rule import GRAD_SQUARE, Hypers, Variant, is_on_host
+from ..rule_state import RuleState, store
+from ..scalars import Scalar, is_number
 from .tensor_list import LoopList, ScalarList, TensorList
 
 
@@ -40,9 +41,12 @@ class Batch(NamedTuple):
         )
         return self._replace(params=params, grads=grads, state=state)
 
-    def namespace(self, columns: Iterable[Any] = ()) -> SimpleNamespace:
-        stored = dict(zip(self.variant.state_keys, columns))
-        return SimpleNamespace(is_new=self.is_new, param_dtype=self.param_dtype, **stored)
+    def rule_state(self, stored: dict[str, Any], numbers: dict[str, float]) -> RuleState:
+        """`stored` has a tensor or a list for each key, and `numbers` the counters that the host has read."""
+        state = self.variant.state(self.is_new, self.param_dtype, stored)
+        for key in self.variant.counter_keys:
+            vars(state)[key] = numbers[key] if key in numbers else Scalar(stored[key])
+        return state
 
 
 def _by_counters(batch: Batch) -> list[tuple[Batch, dict[str, float]]]:
@@ -62,31 +66,22 @@ def _by_counters(batch: Batch) -> list[tuple[Batch, dict[str, float]]]:
 
 def _update_lists(batch: Batch, numbers: dict[str, float], hypers: Hypers, kind: type[TensorList]) -> None:
     stored = dict(zip(batch.variant.state_keys, map(kind, batch.state)))
-    state = batch.namespace((stored | numbers).values())
+    state = batch.rule_state(stored, numbers)
     batch.variant.apply(kind(batch.params), kind(batch.grads), state, hypers, not batch.are_entries)
-    for key, column in stored.items():
-        value = getattr(state, key)
-        if isinstance(value, (int, float)):
-            for counter in column.tensors:
-                counter.fill_(value)
-        elif value is not column:
-            column.copy_(value)
+    store(state, stored)
 
 
 def _update_each(batch: Batch, numbers: dict[str, float], hypers: Hypers) -> None:
-    keys, apply = batch.variant.state_keys, batch.variant.apply
-    state, finishes = batch.namespace(), not batch.are_entries
-    values: dict[str, Any] = vars(state)
-    columns = list(zip(keys, batch.state))
-    for row, (param, grad) in enumerate(zip(batch.params, batch.grads)):
-        for key, column in columns:
-            values[key] = numbers[key] if key in numbers else column[row]
+    keys, apply, finishes = batch.variant.state_keys, batch.variant.apply, not batch.are_entries
+    state = batch.variant.state(batch.is_new, batch.param_dtype, numbers)
+    values, shared = vars(state), dict(vars(state))
+    for param, grad, *tensors in zip(batch.params, batch.grads, *batch.state):
+        stored = dict(zip(keys, tensors))
+        values.clear()  # making a new state for each tensor would be slower
+        values.update(stored)
+        values.update(shared)
         apply(param, grad, state, hypers, finishes)
-        for key, column in columns:
-            if key in numbers:
-                column[row].fill_(values[key])
-            elif values[key] is not column[row]:
-                column[row].copy_(values[key])
+        store(state, stored)
 
 
 def update(batch: Batch, hypers: Hypers, has_tensor_hypers: bool, foreach: bool) -> None:
@@ -149,7 +144,30 @@ def update_alone(batch: Batch, hypers: Hypers, has_tensor_hypers: bool) -> None:
         else:
             original[entries] = copy
     if plain.are_entries and rule.finish is not None:
-        rule.finish(batch.params[0], batch.namespace(column[0] for column in batch.state), hypers)
+        stored = {key: column[0] for key, column in zip(batch.variant.state_keys, batch.state)}
+        rule.finish(batch.params[0], batch.rule_state(stored, {}), hypers)
+
+
+def _terms(
+    batch: Batch, numbers: dict[str, float], name: str, hypers: Hypers, scale: Tensor | None, foreach: bool
+) -> Iterator[float | Tensor]:
+    """A number or a tensor for each parameter, or one for several."""
+    variant, reads_state = batch.variant, name != GRAD_SQUARE
+    columns: list[Any] = [batch.params, batch.grads, *(batch.state if reads_state else ())]
+    rows: Any = [map(TensorList, columns)] if foreach else zip(*columns)
+    count = len(batch.params) if foreach else 1
+    for param, grad, *stored in rows:
+        state = batch.rule_state(dict(zip(variant.state_keys, stored)), numbers) if reads_state else None
+        term = variant.total(name, param, grad if scale is None else grad / scale, state, hypers)
+        term = term.held if isinstance(term, Scalar) else term
+        if is_number(term):
+            yield float(term) * count
+        elif isinstance(term, ScalarList):
+            yield term.vector.sum()
+        elif isinstance(term, TensorList):
+            yield from term.tensors
+        else:
+            yield term if count == 1 else term * count
 
 
 def total(
@@ -158,17 +176,15 @@ def total(
     """The batch's part of one of the rule's totals."""
     if batch.grads[0].is_sparse or batch.grads[0].is_conj() or batch.params[0].is_conj():
         batch, _ = _plain_copy(batch)
-    batch, scale = batch.as_real(), None if grad_scale is None else grad_scale.reshape(())
-    columns: list[Any] = [batch.params, batch.grads, *batch.state]
-    terms, state = [], batch.namespace()
-    rows: Any = [map(TensorList, columns)] if foreach else zip(*columns)
-    for param, grad, *stored in rows:
-        vars(state).update(zip(batch.variant.state_keys, stored))
-        unscaled = grad if scale is None else grad / scale.to(batch.grads[0].device)
-        terms.append(batch.variant.total(name, param, unscaled, state, hypers))
-    if isinstance(terms[0], float):
-        return sum(terms)
-    if foreach:
-        terms = [terms[0].vector] if isinstance(terms[0], ScalarList) else terms[0].tensors
-    result = whole(torch.stack(terms).sum())
-    return result.item() if is_on_host(result) else result
+    batch = batch.as_real()
+    scale = None if grad_scale is None else grad_scale.reshape(()).to(batch.grads[0].device)
+    parts = [(batch, {})] if name == GRAD_SQUARE else _by_counters(batch)
+    terms = [term for part, numbers in parts for term in _terms(part, numbers, name, hypers, scale, foreach)]
+    number = sum([term for term in terms if isinstance(term, float)])
+    if not (tensors := [term for term in terms if isinstance(term, Tensor)]):
+        return number
+    stacked = torch.stack(tensors)
+    result = whole(stacked.sum(dtype=torch.promote_types(stacked.dtype, torch.float32)))
+    if is_on_host(result):
+        return result.item() + number
+    return result + number if number else result

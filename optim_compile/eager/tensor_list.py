@@ -11,6 +11,7 @@ from torch import Tensor
 from ..adapters.distributed import is_dtensor
 from ..polyfills import tensor_ops
 from ..rule_ops import mean_square, squared_norm
+from ..scalars import Scalar, as_python, without_scalars
 
 # Ops whose foreach form takes one 0-d tensor, and takes it on its fast path.
 _TAKE_A_TENSOR = ("mul", "mul_", "div", "div_")
@@ -19,6 +20,7 @@ _WRAP_A_NUMBER = (*_TAKE_A_TENSOR, "add", "add_")
 _PLAIN = (Tensor, torch.nn.Parameter)
 # Ops whose foreach form returns something else than the method of that name.
 _FALSE_FRIENDS = ("max", "norm")
+_MISSING = object()
 
 
 @cache
@@ -28,6 +30,8 @@ def _foreach_op(name: str) -> Callable[..., Any] | None:
 
 class TensorList:
     __slots__ = ("tensors",)
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to this class
+    __hash__ = None  # type: ignore[assignment]
     uses_foreach = True
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -37,16 +41,35 @@ class TensorList:
     def dtype(self) -> torch.dtype:
         return self.tensors[0].dtype
 
-    def _each(
-        self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> "TensorList":
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    @property
+    def data(self) -> "TensorList":
+        return self.detach()
+
+    def _each(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values())
         rows = zip(*[value.tensors if isinstance(value, TensorList) else repeat(value) for value in values])
-        if not kwargs:
-            return type(self)(list(starmap(function, rows)))
-        return type(self)(
-            [function(*row[: len(args)], **dict(zip(kwargs, row[len(args) :]))) for row in rows]
-        )
+        if kwargs:
+            results = [function(*row[: len(args)], **dict(zip(kwargs, row[len(args) :]))) for row in rows]
+        else:
+            results = list(starmap(function, rows))
+        return self._gathered(results, function.__name__)
+
+    def _gathered(self, results: list[Any], name: str) -> Any:
+        """A list of tensors, or else the answer that all tensors gave to a question."""
+        if isinstance(results[0], Tensor):
+            return type(self)(results)
+        if isinstance(results[0], Scalar):
+            return type(self)([result.held for result in results])
+        if results.count(results[0]) == len(results):
+            return results[0]
+        if all(isinstance(result, (int, float)) for result in results):
+            numbers = torch.tensor(results, dtype=torch.float64, device=self.device)
+            return Scalar(ScalarList(numbers), float if isinstance(results[0], float) else int)
+        raise TypeError(f"`{name}` differs between parameters, so this rule needs foreach=False")
 
     def _foreach_argument(self, name: str, value: Any) -> Any:
         if isinstance(value, TensorList):
@@ -79,7 +102,9 @@ class TensorList:
                 if not is_dtensor(self.tensors[0]):
                     raise
         if result is None:
-            result = self._each(getattr(Tensor, name), (self, *args), kwargs).tensors
+            each = self._each(getattr(Tensor, name), (self, *args), kwargs)
+            is_same = name[-1] == "_" or (isinstance(each, TensorList) and each.tensors[0] is self.tensors[0])
+            return self if is_same else each
         return self if name[-1] == "_" else type(self)(result)
 
     def to(self, *args: Any, **kwargs: Any) -> "TensorList":
@@ -94,21 +119,26 @@ class TensorList:
         squares = torch.stack(norms).to(torch.promote_types(self.dtype, torch.float32)).square_()
         return ScalarList(squares.div_(squares.new_tensor(counts)) if counts and squares.is_cpu else squares)
 
-    def __getattr__(self, name: str) -> Callable[..., "TensorList"]:
-        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
-            raise AttributeError(f"a rule sees elements only, so it cannot read `{name}`")
-        setattr(TensorList, name, _method(name))  # the next look-up is an ordinary one
-        return getattr(self, name)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if callable(getattr(Tensor, name, None)):
+            setattr(TensorList, name, _method(name))  # the next look-up is an ordinary one
+            return getattr(self, name)
+        values = [getattr(tensor, name, _MISSING) for tensor in self.tensors]
+        if values[0] is _MISSING and values.count(_MISSING) == len(values):
+            raise AttributeError(f"a tensor has no attribute `{name}`")
+        return self._gathered(values, name)
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> "TensorList":
-        kwargs = kwargs or {}
+        args, kwargs = _for_torch(args, kwargs or {})
         is_whole = func is squared_norm or (func is mean_square and args[1] is None)
         if is_whole and not is_dtensor(args[0].tensors[0]):
             return args[0]._squared_norms(are_means=func is mean_square)
-        if isinstance(args[0], TensorList) and _foreach_op(func.__name__):
+        if args and isinstance(args[0], TensorList) and _foreach_op(func.__name__):
             return args[0]._call(func.__name__, *args[1:], **kwargs)
         first = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorList))
         return first._each(func, args, kwargs)
@@ -116,13 +146,18 @@ class TensorList:
     def __bool__(self) -> bool:
         raise TypeError("a rule cannot branch on a run-time value; use optim_compile.where")
 
-    def __rsub__(self, other: Any) -> "TensorList":
-        return self.neg().add_(other)
+    def __pos__(self) -> "TensorList":
+        return self
 
-    def __rtruediv__(self, other: Any) -> "TensorList":
+    def _rsub(self, other: Any) -> "TensorList":
+        return self.neg().add_(other) if self.dtype.is_floating_point else self.neg().add(other)
+
+    def _rdiv(self, other: Any) -> "TensorList":
         return self.reciprocal().mul_(other)
 
-    def __rpow__(self, base: Any) -> "TensorList":
+    def _rpow(self, base: Any) -> "TensorList":
+        if not self.dtype.is_floating_point or isinstance(base, Tensor):
+            return self._each(pow, (base, self), {})
         return type(self)(torch._foreach_pow(self._foreach_argument("pow", base), list(self.tensors)))
 
 
@@ -149,6 +184,10 @@ class ScalarList(TensorList):
     def dtype(self) -> torch.dtype:
         return self.vector.dtype
 
+    @property
+    def device(self) -> torch.device:
+        return self.vector.device
+
     def _each(
         self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> TensorList:
@@ -162,12 +201,27 @@ class ScalarList(TensorList):
     def _call(self, name: str, *args: Any, **kwargs: Any) -> TensorList:
         return self._each(getattr(Tensor, name), (self, *args), kwargs)
 
-    def __rpow__(self, base: Any) -> TensorList:
+    def _rpow(self, base: Any) -> TensorList:
         return self._each(pow, (base, self), {})
 
 
+def _for_torch(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    for value in (*args, *kwargs.values()):
+        if type(value) is Scalar:
+            return without_scalars(args, kwargs)
+    return args, kwargs
+
+
 def _method(name: str) -> Callable[..., TensorList]:
-    return lambda self, *args, **kwargs: self._call(name, *args, **kwargs)
+    def method(*args: Any, **kwargs: Any) -> TensorList:
+        (self, *operands), keywords = _for_torch(args, kwargs)
+        return self._call(name, *operands, **keywords)  # type: ignore[no-any-return]
+
+    return method
+
+
+def _reflected(apply: Callable[[Any, Any], TensorList]) -> Callable[..., TensorList]:
+    return lambda self, other: apply(*_for_torch((self, as_python(other)), {})[0])
 
 
 for _symbol, _name in {
@@ -175,8 +229,18 @@ for _symbol, _name in {
         symbol: symbol
         for symbol in ("add", "sub", "mul", "pow", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
     },
-    **{"radd": "add", "rmul": "mul", "truediv": "div"},
-    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
-    **{"and": "bitwise_and", "or": "bitwise_or", "invert": "bitwise_not"},
+    **{"radd": "add", "rmul": "mul", "truediv": "div", "mod": "remainder", "floordiv": "floor_divide"},
+    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "ipow": "pow_"},
+    **{"imod": "remainder_", "ifloordiv": "floor_divide_", "invert": "bitwise_not"},
+    **{f"{side}{op}": f"bitwise_{op}" for op in ("and", "or", "xor") for side in ("", "r")},
+    **{f"i{op}": f"bitwise_{op}_" for op in ("and", "or", "xor")},
 }.items():
     setattr(TensorList, f"__{_symbol}__", _method(_name))
+for _symbol, _apply in {
+    "rsub": lambda self, other: self._rsub(other),
+    "rtruediv": lambda self, other: self._rdiv(other),
+    "rpow": lambda self, other: self._rpow(other),
+    "rmod": lambda self, other: self._each(Tensor.__rmod__, (self, other), {}),
+    "rfloordiv": lambda self, other: self._each(Tensor.__rfloordiv__, (self, other), {}),
+}.items():
+    setattr(TensorList, f"__{_symbol}__", _reflected(_apply))

@@ -33,7 +33,7 @@ class Adam(RuleOptimizer):
         state=(
             Counter("step"),
             Buffer("exp_avg"),
-            Buffer("exp_avg_sq"),
+            Buffer("exp_avg_sq", square_of="exp_avg"),
             Buffer("max_exp_avg_sq", when="amsgrad"),
         ),
     )

@@ -15,6 +15,8 @@ def asgd(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     is_averaging = state.mu != 1
     if is_averaging is False:  # known on the host, so the average need not be read
         state.ax.copy_(param)
+    elif is_averaging is True:
+        state.ax.lerp_(param, state.mu)
     else:
         state.ax.copy_(where(is_averaging, state.ax.lerp(param, state.mu), param))
     state.eta = h.lr / (1 + h.lambd * h.lr * state.step) ** h.alpha

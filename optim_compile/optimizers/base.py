@@ -48,6 +48,11 @@ def require_betas(betas: Betas) -> None:
 class RuleOptimizer(RuleStep):
     """An optimizer whose for-loop, foreach and fused paths all come from its `rule`."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "rule" in vars(cls) and cls.__module__.rpartition(".")[0] == __package__:
+            cls.rule = cls.rule.named(cls.__name__)
+
     def __init__(self, params: Params, defaults: dict[str, Any], **options: Any) -> None:
         if defaults.get("fused"):
             if defaults.get("differentiable"):

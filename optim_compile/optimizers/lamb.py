@@ -48,7 +48,7 @@ class Lamb(RuleOptimizer):
             *("decoupled_decay", "corrected_weight_decay"),
         ),
         terms=("weight_decay",),
-        state=(Buffer("exp_avg"), Buffer("exp_avg_sq")),
+        state=(Buffer("exp_avg"), Buffer("exp_avg_sq", square_of="exp_avg")),
         clock="step",
         clip_epsilon=0.0,
         takes_complex=False,

@@ -29,7 +29,12 @@ class NAdam(RuleOptimizer):
         pairs=("betas",),
         flags=("decoupled_weight_decay",),
         terms=("weight_decay",),
-        state=(Counter("step"), Counter("mu_product", 1.0), Buffer("exp_avg"), Buffer("exp_avg_sq")),
+        state=(
+            Counter("step"),
+            Counter("mu_product", 1.0),
+            Buffer("exp_avg"),
+            Buffer("exp_avg_sq", square_of="exp_avg"),
+        ),
     )
 
     def __init__(

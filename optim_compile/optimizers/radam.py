@@ -24,8 +24,10 @@ def radam(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     rectifier = ((rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho)) ** 0.5
 
     step_size = h.lr / (1 - beta1**state.step) * where(is_tractable, rectifier * correction2**0.5, 1.0)
-    adapted = state.exp_avg_sq.sqrt().add_(h.eps).reciprocal_().mul_(state.exp_avg)
-    param.add_(where(is_tractable, adapted, state.exp_avg), alpha=-step_size)
+    direction = state.exp_avg_sq.sqrt().add_(h.eps).reciprocal_().mul_(state.exp_avg)
+    if is_tractable is not True:  # if the host knows that it is, no copy is needed
+        direction = where(is_tractable, direction, state.exp_avg)
+    param.add_(direction, alpha=-step_size)
 
 
 class RAdam(RuleOptimizer):
@@ -37,7 +39,7 @@ class RAdam(RuleOptimizer):
         pairs=("betas",),
         flags=("decoupled_weight_decay",),
         terms=("weight_decay",),
-        state=(Counter("step"), Buffer("exp_avg"), Buffer("exp_avg_sq")),
+        state=(Counter("step"), Buffer("exp_avg"), Buffer("exp_avg_sq", square_of="exp_avg")),
     )
 
     def __init__(

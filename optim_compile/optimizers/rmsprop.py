@@ -33,7 +33,7 @@ class RMSprop(RuleOptimizer):
         terms=("weight_decay", "momentum"),
         state=(
             Counter("step"),
-            Buffer("square_avg"),
+            Buffer("square_avg", square_of="grad_avg"),
             Buffer("momentum_buffer", when="has_momentum"),
             Buffer("grad_avg", when="centered"),
         ),

@@ -28,7 +28,7 @@ class SparseAdam(RuleOptimizer):
         state=(
             Counter("step", dtype=torch.float64, saved_as_int=True),
             Buffer("exp_avg"),
-            Buffer("exp_avg_sq"),
+            Buffer("exp_avg_sq", square_of="exp_avg"),
         ),
         sparse="only",
         takes_complex=False,

@@ -1,12 +1,14 @@
 """From a program's source to a loaded kernel: out of memory, off the disk, or freshly built."""
 
 import hashlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from ..adapters.tracing import compile_lock
 from ..errors import KernelUnavailable
-from ..lowerings.program import LoweringError
+from ..lowerings.program import LoweringError, Program
 from ..lowerings.stages import Schedule
 from . import cache, cpp_backend, triton_backend
 from .backend import COMPILE_RANGE, Backend, Kernel, Source, profiled
@@ -30,6 +32,7 @@ def locate(source: Source, backend_name: str) -> tuple[Path, cache.Manifest]:
     return cache.fetch(hashlib.sha256(repr(shaped_by).encode()).hexdigest()[:32] + backend.SUFFIX, build)
 
 
+_NO_KERNEL = "the update cannot become a kernel"
 _loaded: dict[tuple[Source, str, torch.device], Kernel | str] = {}
 
 
@@ -37,13 +40,44 @@ def load_kernel(source: Source, backend_name: str, device: torch.device) -> Kern
     """The kernel, or the reason that there is none."""
     key = source, backend_name, device
     if key not in _loaded:
-        try:
-            artifact, manifest = locate(source, backend_name)
-            _loaded[key] = Kernel(
-                manifest, BACKENDS[backend_name].load(artifact, manifest, device), backend_name, source
-            )
-        except LoweringError as error:
-            _loaded[key] = f"the update cannot become a kernel: {error}"
-        except (KernelUnavailable, OSError) as error:
-            _loaded[key] = str(error)
+        # Taken before the cache's file lock, in the order that a back end of Dynamo's takes them.
+        with compile_lock():
+            if key not in _loaded:
+                _loaded[key] = _load(*key)
     return _loaded[key]
+
+
+def _load(source: Source, backend_name: str, device: torch.device) -> Kernel | str:
+    try:
+        artifact, manifest = locate(source, backend_name)
+        return Kernel(manifest, BACKENDS[backend_name].load(artifact, manifest, device), backend_name, source)
+    except LoweringError as error:
+        return f"{_NO_KERNEL}: {error}"
+    except (KernelUnavailable, OSError) as error:
+        return str(error)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """A source that is known by what it computes."""
+
+    title: str
+    cache_key: str
+    program: Program = field(compare=False)
+
+    def lower(self) -> Program:
+        return self.program
+
+
+def load_traced_kernel(source: Source, backend_name: str, device: torch.device) -> Kernel | str:
+    """For a user's code, of which only running it tells what it computes."""
+    try:
+        with compile_lock():
+            program, again = source.lower(), source.lower()
+    except LoweringError as error:
+        return f"{_NO_KERNEL}: {error}"
+    if program.digest != again.digest:
+        return (
+            f"{_NO_KERNEL}: it computes something else at each call, as if it read a clock or counted calls"
+        )
+    return load_kernel(_Traced(source.title, program.digest, program), backend_name, device)

@@ -16,7 +16,6 @@ from . import memory
 from .backend import Kernel
 from .eligibility import OVERLAP, row_obstacle
 from .engine import Fallbacks, Options
-from .fingerprint import function_digest
 from .kernels import backend_for, load_kernel
 from .pointer_table import PointerTable
 
@@ -58,7 +57,7 @@ class _Source(NamedTuple):
 
     @property
     def cache_key(self) -> tuple[Any, ...]:
-        return function_digest(self.function), self.dtypes, self.scalar_count
+        return self.function.__module__, self.function.__qualname__, self.dtypes, self.scalar_count
 
     @core.never_traced
     def lower(self) -> Program:

@@ -1,7 +1,7 @@
 """A rule's variant with the dtypes of one launch, and its program."""
 
+from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,12 @@ from ..adapters import core
 from ..lowerings.program import Input, Kind, LoweringError, Program
 from ..polyfills.mode import PolyfillMode
 from ..rule import Variant
+from ..rule_state import store
+from ..scalars import Scalar, is_number
 from .backend import Kernel
-from .fingerprint import function_digest
-from .kernels import load_kernel
+from .eager_semantics import EagerSemantics
+from .generators import NoDraws
+from .kernels import load_kernel, load_traced_kernel
 
 GRAD_POSITION = 0
 _KINDS = {"element": Kind.ELEMENTS, "row": Kind.ROWS, "column": Kind.COLUMNS}
@@ -58,32 +61,50 @@ class KernelSpec(NamedTuple):
 
     @property
     def cache_key(self) -> tuple[Any, ...]:
-        rule = self.variant.rule
-        code = rule.totals[self.total] if self.total else (rule.update, rule.finish)
-        form = self.dtype, self.unscales, self.is_channels_last
-        return function_digest(code), rule.pairs, self.variant.flags, self.inputs(), form
+        """Only for a rule with a name."""
+        form = self.total, self.dtype, self.unscales, self.is_channels_last
+        return self.variant.rule.name, self.variant.flags, self.inputs(), form
 
-    def _run(self, tensors: list[Tensor]) -> list[Tensor]:
+    def _run(self, tensors: list[Tensor], draws: NoDraws) -> list[Tensor]:
         variant, keys = self.variant, self.variant.state_keys
         grad, param, *rest = tensors
         *scalars, is_new, grad_scale = rest[len(keys) :]
-        state = SimpleNamespace(is_new=is_new != 0, param_dtype=self.dtype, **dict(zip(keys, rest)))
+        stored = dict(zip(keys, rest))
+        values = stored | {key: Scalar(stored[key]) for key in variant.counter_keys}
+        state = variant.state(Scalar(is_new != 0, bool), self.dtype, values)
+        hypers = variant.hypers(scalars)
         if self.unscales:
             grad = grad / grad_scale if self.total else grad.div_(grad_scale)
-        with PolyfillMode():
+        dtypes = [
+            (x, item.dtype if item.domain else x.dtype)
+            for x, item in zip([grad, *tensors[1:]], self.inputs())
+        ]
+        dtypes.append((state.is_new.held, torch.bool))
+        # The package's own rules ask nothing of a tensor, and are more exact for rounding only once.
+        is_ours = variant.rule.name is not None
+        semantics = EagerSemantics(dtypes, self.device, self.is_sparse).applied()
+        with (
+            PolyfillMode(),
+            nullcontext() if is_ours else semantics,
+            nullcontext() if is_ours else draws.watched(),
+        ):
             if self.total:
-                return [*tensors, variant.total(self.total, param, grad, state, variant.hypers(scalars))]
-            variant.apply(param, grad, state, variant.hypers(scalars))
-        for key, stored in zip(keys, rest):
-            if getattr(state, key) is not stored:
-                stored.copy_(getattr(state, key))
-        return tensors
+                total = variant.total(self.total, param, grad, state, hypers)
+            else:
+                variant.apply(param, grad, state, hypers)
+        if not self.total:
+            store(state, stored)
+            return tensors
+        if isinstance(total, Scalar):
+            total = total.held
+        return [*tensors, torch.full_like(is_new, total) if is_number(total) else total.double()]
 
     @core.never_traced
     def lower(self) -> Program:
         from ..lowerings.tracing import lower_update  # imports Inductor, which a warm start does without
 
-        program = lower_update(self._run, self.inputs())
+        with NoDraws() as draws:
+            program = lower_update(lambda tensors: self._run(tensors, draws), self.inputs())
         if self.total and program.stores:
             raise LoweringError(f"its total {self.total!r} writes to a tensor")
         if GRAD_POSITION in program.stores and not self.unscales:
@@ -105,9 +126,13 @@ class RuleKernels(NamedTuple):
 
 def load_kernels(spec: KernelSpec) -> RuleKernels | str:
     """Or the reason that there are none."""
-    kernels = {}
-    for name in (None, *spec.variant.rule.totals):
-        kernel = load_kernel(spec._replace(total=name, shards=None), spec.backend, spec.device)
+    kernels, rule = {}, spec.variant.rule
+    for name in (None, *rule.totals):
+        source = spec._replace(total=name, shards=None)
+        if rule.name:
+            kernel = load_kernel(source, spec.backend, spec.device)
+        elif (kernel := rule.kernels.get(source)) is None:
+            kernel = rule.kernels[source] = load_traced_kernel(source, spec.backend, spec.device)
         if isinstance(kernel, str):
             return kernel
         kernels[name] = kernel
