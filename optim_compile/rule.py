@@ -224,6 +224,11 @@ class Rule:
         return any(item.start or item.dtype for item in self.state)
 
     @property
+    def tells_complex_from_real(self) -> bool:
+        """Whether it may, by `state.param_dtype`. If not, the two share a kernel."""
+        return self.can_adopt_state or self.name is None
+
+    @property
     def group_keys(self) -> tuple[str, ...]:
         return ("maximize", *self.flags, *self.scalars, *self.pairs)
 

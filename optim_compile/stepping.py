@@ -10,9 +10,11 @@ from .adapters import core
 from .graph.declarations import is_whole_function
 from .graph.traced import update_in_graph
 from .managed import Closure, ManagedStep, loss_of, step_outside_graph
+from .new_state import convert_buffer, late_state
+from .options.blank_averages import states_of
 from .options.checkpoints import saved_parameters
 from .options.settings import StepOptions
-from .rule import Buffer, Counter, Rule
+from .rule import FLOAT16, Buffer, Counter, Rule
 from .runtime.engine import Options
 from .runtime.rule_runtime import RuleRuntime
 
@@ -63,23 +65,36 @@ class RuleStep(ManagedStep):
     def _refuse(cls, options: StepOptions) -> None:
         """A rule takes them all."""
 
-    def _set_options(self, options: StepOptions) -> None:
-        narrows_anew = options.state_dtype != self._step_options.state_dtype
-        super()._set_options(options)
+    def _configure(self, options: StepOptions, before: StepOptions) -> None:
         self._runtime.configure(options)
-        if narrows_anew:
+        if options.state_dtype != before.state_dtype:
             self._conform_state()
 
     def _conform_state(self) -> None:
         buffers = [item for item in self._runtime.rule.state if isinstance(item, Buffer)]
-        for param, state in self.state.items():
-            for item in buffers:
+        for param, state in states_of(self):
+            for item in buffers if state else ():
                 if isinstance(state.get(item.key), Tensor):
-                    state[item.key] = state[item.key].to(item.dtype_for(param.dtype))
+                    state[item.key] = convert_buffer(item, state, param.dtype)
 
-    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
-        buffers = (item for item in self._runtime.rule.state if isinstance(item, Buffer))
-        return {item.key: item.dtype(param.dtype) for item in buffers if item.dtype}
+    def _take_buffers(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+        buffers = {
+            item.key: convert_buffer(item, state, param.dtype)
+            for item in self._runtime.rule.state
+            if isinstance(item, Buffer)
+            and isinstance(state.get(item.key), Tensor)
+            and (item.dtype or param.dtype in FLOAT16)
+        }
+        for key in buffers:
+            del state[key]
+        return buffers
+
+    def _reserve_state(self) -> None:
+        super()._reserve_state()
+        members = ((group, param) for group in self.param_groups for param in group["params"])
+        for position, (group, param) in enumerate(members):
+            if param.requires_grad and (state := self.state.get(param)):
+                state.update(late_state(self._runtime.rule, group, param, position, state))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -102,7 +117,8 @@ def with_integer_counters(rule: Rule, state: dict[str, Any]) -> dict[str, Any]:
 
 def _counters_as_integers(optimizer: Any, state_dict: dict[str, Any]) -> None:
     states = state_dict["state"]
-    states.update({number: with_integer_counters(optimizer.rule, state) for number, state in states.items()})
+    for number, _ in saved_parameters(optimizer, state_dict):
+        states[number] = with_integer_counters(optimizer.rule, states[number])
 
 
 def _shield_counters(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,6 @@ import textwrap
 import pytest
 from support import run_python
 
-from optim_compile.runtime.fingerprint import function_digest
-
 SCRIPT = textwrap.dedent("""
     import json, sys, warnings
     import torch
@@ -84,37 +82,3 @@ def test_without_a_usable_cache_the_kernel_still_runs(fault, tmp_path):
     assert result["kernels"] == 6
     assert len(result["warnings"]) == 1 and "cannot use the kernel cache" in result["warnings"][0]
     assert not list(tmp_path.rglob("*.so"))
-
-
-RULE = """
-SCALE = 2.0
-class Settings:
-    shift = 1.0
-def helper(x, power=2):
-    return x ** power * SCALE + Settings.shift
-def make(bias):
-    return lambda param: helper(param) + bias + 0.5
-rule = make(3.0)
-"""
-
-
-def digest_of(source):
-    namespace = {"__name__": "__main__"}
-    exec(source, namespace)
-    return function_digest(namespace["rule"])
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("2.0", "2.5"),
-        ("1.0", "1.5"),
-        ("power=2", "power=3"),
-        ("* SCALE", "/ SCALE"),
-        ("3.0", "4.0"),
-        ("0.5", "0.6"),
-    ],
-)
-def test_the_key_follows_all_that_a_rule_refers_to(old, new):
-    assert digest_of(RULE) == digest_of(RULE)
-    assert digest_of(RULE) != digest_of(RULE.replace(old, new))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import average_square_, with_l2
@@ -16,7 +18,7 @@ def adadelta(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.add_(delta, alpha=-h.lr)
 
 
-class Adadelta(RuleOptimizer):
+class Adadelta(RuleOptimizer, torch.optim.Adadelta):
     """Takes the arguments of `torch.optim.Adadelta`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

@@ -29,7 +29,7 @@ def adafactor(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     add_scaled_(param, update, -step_size / at_least(mean_square(update) ** 0.5 / h.d, 1.0))
 
 
-class Adafactor(RuleOptimizer):
+class Adafactor(RuleOptimizer, torch.optim.Adafactor):
     """Takes the arguments of `torch.optim.Adafactor`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

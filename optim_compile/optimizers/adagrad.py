@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..new_state import initial_state
+from ..options.blank_averages import states_of
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
@@ -18,7 +19,7 @@ def adagrad(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.addcdiv_(grad, state.sum.sqrt().add_(h.eps), value=-step_size)
 
 
-class Adagrad(RuleOptimizer):
+class Adagrad(RuleOptimizer, torch.optim.Adagrad):
     """Takes the arguments of `torch.optim.Adagrad`. `fused=True` runs the generated kernel."""
 
     rule = Rule(
@@ -53,7 +54,9 @@ class Adagrad(RuleOptimizer):
                 if not torch.nn.parameter.is_lazy(param):
                     self.state[param] = initial_state(self.rule, group, self.defaults, param)
         self._conform_state()
+        self._reserve_state()
 
     def share_memory(self) -> None:
-        for state in self.state.values():
-            state["sum"].share_memory_()
+        for _, state in states_of(self):
+            if state:
+                state["sum"].share_memory_()

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+import numpy
 from torch import Tensor
 
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
@@ -21,7 +24,7 @@ def adam(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.addcdiv_(state.exp_avg, denominator, value=-h.lr / (1 - beta1**state.step))
 
 
-class Adam(RuleOptimizer):
+class Adam(RuleOptimizer, torch.optim.Adam):
     """Takes the arguments of `torch.optim.Adam`. `fused=True` runs the generated kernel."""
 
     rule = Rule(
@@ -58,12 +61,12 @@ class Adam(RuleOptimizer):
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         require_betas(betas)
-        if not any(all(isinstance(beta, kind) for beta in betas) for kind in (float, Tensor)):
+        if not any(all(isinstance(beta, kind) for beta in betas) for kind in ((float, numpy.floating), Tensor)):
             raise ValueError("betas must be either both floats or both Tensors")
         super().__init__(params, defaults | {"betas": tuple(betas)}, **options)
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """Takes the arguments of `torch.optim.AdamW`. `fused=True` runs the generated kernel."""
 
     def __init__(

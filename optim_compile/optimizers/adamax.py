@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import with_l2
@@ -16,7 +18,7 @@ def adamax(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.addcdiv_(state.exp_avg, state.exp_inf, value=-h.lr / (1 - beta1**state.step))
 
 
-class Adamax(RuleOptimizer):
+class Adamax(RuleOptimizer, torch.optim.Adamax):
     """Takes the arguments of `torch.optim.Adamax`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

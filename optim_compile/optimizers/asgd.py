@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from ..rule_ops import at_least, where
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -23,7 +25,7 @@ def asgd(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     state.mu = 1 / at_least(state.step - h.t0, 1.0)
 
 
-class ASGD(RuleOptimizer):
+class ASGD(RuleOptimizer, torch.optim.ASGD):
     """Takes the arguments of `torch.optim.ASGD`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

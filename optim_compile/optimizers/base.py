@@ -17,6 +17,7 @@ Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tenso
 Number = float | Tensor
 Betas = tuple[Number, Number]
 
+_OPTIONAL_KEYS = {"foreach": None, "fused": None, "maximize": False, "differentiable": False, "capturable": False}
 _LABELS = {"lr": "learning rate", "eps": "epsilon value"}
 
 
@@ -87,22 +88,18 @@ class RuleOptimizer(RuleStep):
             return super().state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        replaced = vars(self).get("param_groups", ())
         super().__setstate__(state)
-        for group in self.param_groups:
-            self._complete_group(group)
+        for index, group in enumerate(self.param_groups):
+            self._complete_group(group, replaced[index] if index < len(replaced) else {})
             self._restore_counters(group)
             self._set_clock(group)
 
-    def _complete_group(self, group: dict[str, Any]) -> None:
+    def _complete_group(self, group: dict[str, Any], replaced: dict[str, Any]) -> None:
         """An option that an older file lacks was off when that file was written."""
-        for name in ("foreach", "fused"):
-            group.setdefault(name, None)
-        for name in ("maximize", "differentiable", *self.rule.flags):
-            group.setdefault(name, False)
-        for name in self.rule.terms:
-            group.setdefault(name, 0)
-        if "capturable" in self.defaults:
-            group.setdefault("capturable", False)
+        off = {name: value for name, value in _OPTIONAL_KEYS.items() if name in replaced}
+        for name, value in (off | dict.fromkeys(self.rule.flags, False) | dict.fromkeys(self.rule.terms, 0)).items():
+            group.setdefault(name, value)
 
     def _restore_counters(self, group: dict[str, Any]) -> None:
         counters = [item for item in self.rule.state if isinstance(item, Counter)]

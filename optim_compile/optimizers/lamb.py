@@ -83,6 +83,6 @@ class Lamb(RuleOptimizer):
         options["max_grad_norm"] = defaults.pop("max_grad_norm")
         super().__init__(params, defaults | {"max_lr_snapshot": float(lr)}, **options)
 
-    def _complete_group(self, group: dict[str, Any]) -> None:
-        super()._complete_group(group)
+    def _complete_group(self, group: dict[str, Any], replaced: dict[str, Any]) -> None:
+        super()._complete_group(group, replaced)
         group.setdefault("max_lr_snapshot", self.defaults["max_lr_snapshot"])

@@ -165,7 +165,7 @@ class LBFGSProcedure:
         return loss
 
 
-class LBFGS(ProcedureStep):
+class LBFGS(ProcedureStep, torch.optim.LBFGS):
     """Takes the arguments of `torch.optim.LBFGS`. `fused=True` runs its vector work as kernels."""
 
     procedure = LBFGSProcedure

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from ..managed import Closure, loss_of
 from ..procedures.newton_schulz import Iteration, Scratch, batches
 from ..procedures.stepping import ProcedureStep
+from ..runtime.eligibility import refuse_fused_on_meta
 from ..runtime.lists import Lists
+from ..scalars import as_python
 from .base import Number, Params, arguments, require_one_element
 
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -68,6 +70,7 @@ def _checked_matrices(optimizer: Optimizer, group: dict[str, Any]) -> _Matrices:
         if (grad := param.grad) is None:
             continue
         _require_matrix(param)
+        refuse_fused_on_meta(group, param)
         if param.is_complex():
             raise RuntimeError("Muon does not support complex parameters")
         if grad.layout is not torch.strided:
@@ -96,7 +99,7 @@ def _checked_matrices(optimizer: Optimizer, group: dict[str, Any]) -> _Matrices:
 
 
 def _scalar(value: Number) -> Number:
-    return value.reshape(()) if isinstance(value, Tensor) else value
+    return value.reshape(()) if isinstance(value, Tensor) else as_python(value)
 
 
 class MuonProcedure:
@@ -135,7 +138,7 @@ class MuonProcedure:
             lists.apply(descend, (params, updates), (lr, [factor_of(*param.shape) for param in params]))
 
 
-class Muon(ProcedureStep):
+class Muon(ProcedureStep, torch.optim.Muon):
     """Takes the arguments of `torch.optim.Muon`. `fused=True` runs its elementwise work as kernels."""
 
     procedure = MuonProcedure

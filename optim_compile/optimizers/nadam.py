@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import apply_weight_decay, average_square_
@@ -20,7 +22,7 @@ def nadam(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.addcdiv_(state.exp_avg, denominator, value=-h.lr * next_mu / (1 - state.mu_product * next_mu))
 
 
-class NAdam(RuleOptimizer):
+class NAdam(RuleOptimizer, torch.optim.NAdam):
     """Takes the arguments of `torch.optim.NAdam`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

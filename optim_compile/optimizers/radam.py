@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from ..rule_ops import at_least, where
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
@@ -30,7 +32,7 @@ def radam(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.add_(direction, alpha=-step_size)
 
 
-class RAdam(RuleOptimizer):
+class RAdam(RuleOptimizer, torch.optim.RAdam):
     """Takes the arguments of `torch.optim.RAdam`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

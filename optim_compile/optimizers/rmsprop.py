@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import average_square_, with_l2
@@ -23,7 +25,7 @@ def rmsprop(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
         param.addcdiv_(grad, deviation, value=-h.lr)
 
 
-class RMSprop(RuleOptimizer):
+class RMSprop(RuleOptimizer, torch.optim.RMSprop):
     """Takes the arguments of `torch.optim.RMSprop`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 
@@ -18,7 +20,7 @@ def rprop(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.addcmul_(factor.copy_(state.prev).sign_(), state.step_size, value=-1)
 
 
-class Rprop(RuleOptimizer):
+class Rprop(RuleOptimizer, torch.optim.Rprop):
     """Takes the arguments of `torch.optim.Rprop`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Buffer, Elements, Hypers, Rule, State
 from ..rule_ops import where
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -17,7 +19,7 @@ def sgd(param: Elements, grad: Elements, state: State, h: Hypers) -> None:
     param.add_(grad, alpha=-h.lr)
 
 
-class SGD(RuleOptimizer):
+class SGD(RuleOptimizer, torch.optim.SGD):
     """Takes the arguments of `torch.optim.SGD`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

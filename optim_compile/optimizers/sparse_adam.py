@@ -18,7 +18,7 @@ def sparse_adam(param: Elements, grad: Elements, state: State, h: Hypers) -> Non
     param.addcdiv_(state.exp_avg, denominator, value=-step_size)
 
 
-class SparseAdam(RuleOptimizer):
+class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
     """Takes the arguments of `torch.optim.SparseAdam`. `fused=True` runs the generated kernel."""
 
     rule = Rule(

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from ..adapters.distributed import reshard
 from ..wrappers import unwrapped
+from .blank_averages import is_blank
+from .pieces import start_average
 from .settings import EMA, NO_OPTIONS
 
 
@@ -21,6 +23,7 @@ def _averages(optimizer: Any, model: Module) -> dict[Tensor, Tensor]:
     averages = {
         param: optimizer.state[param][EMA] for param in owned if EMA in optimizer.state.get(param, ())
     }
+    averages |= {param: start_average(param) for param, average in averages.items() if is_blank(average)}
     if not averages and getattr(optimizer, "_step_options", NO_OPTIONS).ema_decay is None:
         raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
     if peers := vars(optimizer).get("_peers"):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..adapters import core
 from ..adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local
+from ..rule import Group
 from ..slots import LAZY_VIEW, Slot
 from ..work import Work
 from . import memory
@@ -82,8 +83,15 @@ def _sharded_obstacle(work: Work, slot: Slot, backend: str | None) -> str | None
     return reason
 
 
+def refuse_fused_on_meta(group: Group, param: Tensor) -> None:
+    """As torch does. A model that was never given memory would otherwise seem to train."""
+    if param.is_meta and group.get("fused"):
+        raise RuntimeError("`fused=True` needs parameters with memory, but one is on the meta device")
+
+
 def obstacle(work: Work, slot: Slot, backend: str | None) -> str | None:
     """None if nothing is in the way. Overlap takes all slots to judge, so it is not looked for here."""
+    refuse_fused_on_meta(work.groups[slot.group], slot.param)
     if is_dtensor(slot.param):
         return _sharded_obstacle(work, slot, backend)
     param, state, variant = slot.param, slot.state, slot.variant
