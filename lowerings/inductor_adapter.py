@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import sympy
@@ -36,10 +37,20 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
     return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
 
 
+def last_node() -> torch.fx.Node:
+    """Of the graph that is being traced."""
+    mode: Any = get_proxy_mode()
+    return next(iter(reversed(mode.tracer.graph.nodes)))
+
+
+def has_reduced_since(earlier: torch.fx.Node) -> bool:
+    newer = takewhile(lambda node: node is not earlier, reversed(earlier.graph.nodes))
+    return any(node.target in _REDUCTIONS for node in newer)
+
+
 def name_last_node(name: str, assignment: object = None) -> None:
     """While tracing. Of the nodes in a row that lead to one assignment, only the last keeps the name."""
-    mode: Any = get_proxy_mode()
-    node = next(iter(reversed(mode.tracer.graph.nodes)))
+    node = last_node()
     for earlier in node.all_input_nodes:
         if assignment is not None and earlier.meta.get("variable") == (name, assignment):
             del earlier.meta["variable"]

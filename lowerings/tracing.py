@@ -26,10 +26,13 @@ class _AnyShape(TorchFunctionMode):
         )
         if name in _SHAPE_QUERIES:
             raise LoweringError("it reads a tensor's shape")
+        before = inductor_adapter.last_node()
         try:
             result = reductions.BY_NAME.get(name, func)(*args, **(kwargs or {}))
         except TypeError as error:
             raise LoweringError(f"it calls `{name}` in a form that is not known here: {error}") from error
+        if name not in reductions.BY_NAME and inductor_adapter.has_reduced_since(before):
+            raise LoweringError(f"`{name}` reduces in a way that may depend on the shape")
         if self._reads_names and isinstance(result, torch.Tensor) and (found := naming.assignment()):
             inductor_adapter.name_last_node(*found)
         return result

@@ -27,6 +27,16 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
 
 
+def number_or_zero(value: Tensor | int | None) -> int:
+    """A count or a flag. A fake tensor has no value."""
+    return 0 if value is None or (isinstance(value, Tensor) and is_fake(value)) else int(value)
+
+
+def is_view(tensor: Tensor) -> bool:
+    with untraced():
+        return tensor._is_view()
+
+
 def was_written(tensor: Tensor) -> bool:
     return tensor._version > 0
 

@@ -61,7 +61,9 @@ class Adam(RuleOptimizer, torch.optim.Adam):
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
         require_betas(betas)
-        if not any(all(isinstance(beta, kind) for beta in betas) for kind in ((float, numpy.floating), Tensor)):
+        if not any(
+            all(isinstance(beta, kind) for beta in betas) for kind in ((float, numpy.floating), Tensor)
+        ):
             raise ValueError("betas must be either both floats or both Tensors")
         super().__init__(params, defaults | {"betas": tuple(betas)}, **options)
 

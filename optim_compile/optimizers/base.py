@@ -17,7 +17,13 @@ Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tenso
 Number = float | Tensor
 Betas = tuple[Number, Number]
 
-_OPTIONAL_KEYS = {"foreach": None, "fused": None, "maximize": False, "differentiable": False, "capturable": False}
+_OPTIONAL_KEYS = {
+    "foreach": None,
+    "fused": None,
+    "maximize": False,
+    "differentiable": False,
+    "capturable": False,
+}
 _LABELS = {"lr": "learning rate", "eps": "epsilon value"}
 
 
@@ -98,7 +104,9 @@ class RuleOptimizer(RuleStep):
     def _complete_group(self, group: dict[str, Any], replaced: dict[str, Any]) -> None:
         """An option that an older file lacks was off when that file was written."""
         off = {name: value for name, value in _OPTIONAL_KEYS.items() if name in replaced}
-        for name, value in (off | dict.fromkeys(self.rule.flags, False) | dict.fromkeys(self.rule.terms, 0)).items():
+        for name, value in (
+            off | dict.fromkeys(self.rule.flags, False) | dict.fromkeys(self.rule.terms, 0)
+        ).items():
             group.setdefault(name, value)
 
     def _restore_counters(self, group: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..adapters.tracing import number_or_zero
 from ..wrappers import unwrapped
 from .blank_averages import states_of
 from .precision import at_least_float32
@@ -33,7 +34,7 @@ def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
     optimizer = unwrapped(optimizer)  # Lightning's wrapper inherits `state_dict`, but not the options
     if optimizer._step_options.skip_nonfinite:
         for groups in (optimizer.param_groups, state_dict["param_groups"]):
-            put_skips(groups, int(optimizer.skipped_steps))
+            put_skips(groups, number_or_zero(optimizer.skipped_steps))
 
 
 def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:

@@ -37,6 +37,10 @@ def _name_of(func: Any) -> str:
     return func.__self__.__name__ if name in ("__get__", "__set__") else name.strip("_")
 
 
+def _is_everything(index: object) -> bool:
+    return index is ... or (isinstance(index, slice) and index == slice(None))
+
+
 def _has_dimensions(stand_in: Tensor) -> bool:
     with tracing.untraced():
         return stand_in.dim() > 0
@@ -97,9 +101,14 @@ class EagerSemantics(TorchFunctionMode):
         if name in _DEVICE_QUERIES:
             with tracing.untraced():
                 return func(torch.empty(0, device=self._device))
+        if name in ("data", "detach") and func.__name__ != "__set__":
+            return args[0]  # a write through a real alias would escape the trace
+        if name in ("getitem", "setitem") and not _is_everything(args[1]):
+            self._refuse("it indexes a tensor, which depends on its shape")
+        if name == "getitem":
+            return args[0]
         if func.__name__ == "__set__" or name == "view":
             self._refuse(f"it reinterprets or rebinds a tensor, through `{name}`")
-        func = Tensor.detach if name == "data" else func  # a write through `data` would escape the trace
         args, kwargs = map_leaves(
             lambda x: torch.device("cpu") if x == self._device else x, (args, kwargs), torch.device
         )
@@ -124,8 +133,8 @@ class EagerSemantics(TorchFunctionMode):
                 return traced
             if id(eager) in originals:
                 return originals[id(eager)]
-            if name == "detach":
-                return self._noted(traced, eager.dtype)
+            if tracing.is_view(eager):
+                self._refuse(f"it takes a view with `{name}`, which is not an elementwise op")
             return self._noted(
                 _held_as(traced.clone() if id(traced) in tensors else traced, eager), eager.dtype
             )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from numpy.random import BitGenerator, RandomState
 
+from ..adapters.tracing import untraced
 from ..lowerings.program import LoweringError
 
 DRAWS = "it draws random numbers"
@@ -57,7 +58,8 @@ class _Watch:
         if new_names := names - self._names:
             self._names |= new_names
             found += (vars(space).get(name) for space in self._namespaces for name in new_names)
-        self._follow(found)
+        with untraced():
+            self._follow(found)
 
     def _follow(self, things: list[Any]) -> None:
         while things:
@@ -73,7 +75,10 @@ class _Watch:
                 continue
             for base, (read, _) in _STATES.items():
                 if issubclass(kind, base):
-                    self._saved.append((thing, base, read(thing)))
+                    try:
+                        self._saved.append((thing, base, read(thing)))
+                    except AttributeError:  # it is being constructed, and may seed itself
+                        self.has_used_system_entropy = True
             things += kind, *gc.get_referents(thing)
 
     def rewind(self) -> bool:
