@@ -16,6 +16,8 @@ from .graph.declarations import is_whole_function
 from .options import checkpoints
 from .options.readings import count_of_skips, dtype_and_device
 from .options.settings import NO_OPTIONS, OptionKeywords, StepOptions
+from .ranks.hidden_shards import refuse_hidden_shards
+from .ranks.team import Team
 from .runtime.engine import Options
 from .wrappers import unwrapped
 
@@ -28,16 +30,6 @@ def loss_of(closure: Closure | None) -> Any:
         return None
     with torch.enable_grad():
         return closure()
-
-
-def refuse_hidden_shards(optimizer: Optimizer, options: StepOptions) -> None:
-    params = (
-        (param for group in optimizer.param_groups for param in group["params"]) if options.needs_norm else ()
-    )
-    if any(map(distributed.is_flattened_by_fsdp1, params)):
-        raise ValueError(
-            "FullyShardedDataParallel hides its shards from the norm; use its `clip_grad_norm_`, or FSDP2"
-        )
 
 
 def _with_hooks(compiled: bool) -> Callable[..., Any]:
@@ -63,6 +55,7 @@ class ManagedStep(Optimizer):
     # False if another `step` calls ours: torch runs the hooks around that one.
     _runs_hooks: ClassVar[bool]
     _runtime: Any
+    _team: Team
     _opt_called: bool
     _step_options: StepOptions = NO_OPTIONS
     # Only with the options that give them.
@@ -104,7 +97,7 @@ class ManagedStep(Optimizer):
         from .adapters import dynamo
 
         dynamo.trace_as_plain_object(type(self))
-        vars(self)["_runtime"] = self._make_runtime()
+        vars(self).update(_runtime=self._make_runtime(), _team=Team())
         zero.join(self, distributed.constructing_zero())
 
     @classmethod
@@ -116,11 +109,17 @@ class ManagedStep(Optimizer):
             )
 
     def _set_options(self, options: StepOptions) -> None:
-        refuse_hidden_shards(self, options)
+        if options.needs_norm:
+            params = [param for group in self.param_groups for param in group["params"]]
+            refuse_hidden_shards(type(self).__name__, params)
         if options != NO_OPTIONS and getattr(self, "defaults", {}).get("differentiable"):
             raise ValueError(DIFFERENTIABLE_WITH_OPTIONS)
         self._refuse(options)
         attributes = vars(self)
+        # Our own classes learn of ZeRO when it constructs them.
+        is_foreign = not issubclass(getattr(self, "_uncompiled", ManagedStep), ManagedStep)
+        if is_foreign and options.spans_parameters and not self._step_options.spans_parameters:
+            zero.watch(self)
         if options != self._step_options:
             attributes["_step_options"] = options
         if options.needs_norm and "grad_norm" not in attributes:

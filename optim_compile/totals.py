@@ -1,6 +1,7 @@
 """Sums over all of a step's parameters, which are taken before any of them is updated."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -13,9 +14,9 @@ from .work import Work
 Part = float | Tensor  # a tensor if the host must not wait for it
 
 
-def _sum(parts: Iterable[Part]) -> Part:
+def _sum(parts_of: Callable[[str], Iterable[Part]], name: str) -> Part:
     total: Part = 0.0
-    for part in parts:
+    for part in parts_of(name):
         if isinstance(total, Tensor):
             total = total + (part.to(total.device) if isinstance(part, Tensor) else part)
         else:
@@ -23,13 +24,36 @@ def _sum(parts: Iterable[Part]) -> Part:
     return total
 
 
+def is_additive(name: str) -> bool:
+    """Whether a tensor's part of this total is the sum of its shards' parts. A rule's own need not be."""
+    return name == GRAD_SQUARE
+
+
+def share_of(work: Work, index: int, part: Part, is_whole: bool) -> Part:
+    """Divides a part by the number of ranks that will add it. `index` is a parameter that it covers."""
+    copies = 1 if work.agreement is None else work.agreement.layout.copies(index, is_whole)
+    return part if copies == 1 else part / copies
+
+
 def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> None:
     """In order, since each may use those before it. The gradient norm may decide to skip the step."""
-    for name in work.rule.totals:
-        total, peers = _sum(parts_of(name)), vars(work.optimizer).get("_peers")
-        total = work.shared[name] = peers.sum(total) if peers else total
+    agreement = work.agreement
+    if agreement is not None and not work.rule.totals:
+        agreement.meet()
+        work.found_inf = agreement.found_inf
+    for position, name in enumerate(work.rule.totals):
+        if agreement is None:
+            total = _sum(parts_of, name)
+        elif position == 0:
+            total = agreement.meet(partial(_sum, parts_of, name), is_additive(name))
+            work.found_inf = agreement.found_inf
+        else:
+            total = agreement.later_total(_sum(parts_of, name))
+        work.shared[name] = total
         if name == GRAD_SQUARE:
             work.found_inf = record_norm(work.optimizer, total**0.5, work.found_inf)
+    if agreement is not None:
+        work.found_inf = agreement.with_refusal(work.found_inf)
 
 
 def advance_clocks(work: Work) -> None:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, is_, itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .rule import Group, Rule, Variant
+
+if TYPE_CHECKING:
+    from .ranks.agreement import Agreement
 
 _grad_of = attrgetter("grad")
 
@@ -31,6 +34,7 @@ class Work:
     found_inf: Tensor | int | None
     # State that was allocated ahead of its first step, by the id of its dict.
     unstarted: dict[int, Any]
+    agreement: "Agreement | None" = None  # if other ranks take part in this step
 
     @classmethod
     def of(
@@ -57,6 +61,10 @@ class Work:
         """Unless it `waits`, a flag on a device counts as not set, and is left to the kernel."""
         flag = self.found_inf
         return flag is not None and (waits or not isinstance(flag, Tensor) or flag.is_cpu) and bool(flag)
+
+    def is_decided_alone(self) -> bool:
+        """False if a total or another rank has yet to say whether the step is taken."""
+        return not self.rule.totals and self.agreement is None
 
     def has_gradient(self, indices: Sequence[int]) -> bool:
         return bool(indices) and any(self.grads[index] is not None for index in indices)

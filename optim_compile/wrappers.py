@@ -59,6 +59,7 @@ def rebind(outer: Any) -> None:
     while (inner := _inner(wrapper)) is not None:
         if distributed.inside_zero(wrapper) is optimizer:
             zero.join(optimizer, wrapper)
+            zero.stop_watching(optimizer)
         wrapper = inner
     for wrapper in _accelerated_wrappers(optimizer):
         if "_optimizer_original_step_method" in vars(wrapper):  # with a scaler, it keeps the one that it saw

@@ -3,35 +3,29 @@
 import weakref
 from typing import Any
 
-import torch
 import torch.distributed
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from .adapters import distributed
+from .adapters import core, distributed
 from .options import checkpoints
 from .options.pieces import start_average
+from .ranks.transport import broadcast
 
 
 class Peers:
     """Kept by the inner optimizer as `_peers`."""
 
     def __init__(self, outer: Any) -> None:
-        self._outer, self._group = weakref.ref(outer), outer.process_group
-        self._device = next(param for group in outer.param_groups for param in group["params"]).device
-
-    def sum(self, part: float | Tensor) -> float | Tensor:
-        if isinstance(part, Tensor):
-            total = part.to(self._device, torch.float64, copy=True)
-        else:
-            total = torch.full((), part, dtype=torch.float64, device=self._device)
-        torch.distributed.all_reduce(total, group=self._group)
-        return total.item() if total.is_cpu and not isinstance(part, Tensor) else total
+        self._outer, self.group = weakref.ref(outer), outer.process_group
+        self.device = next(param for group in outer.param_groups for param in group["params"]).device
 
     def all_averages(self, own: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         averages = {}
         for param, rank in distributed.owning_ranks(self._outer()).items():
             averages[param] = own[param] if param in own else start_average(param)
-            torch.distributed.broadcast(averages[param], group_src=rank, group=self._group)
+            broadcast(distributed.local(averages[param]), self.group, rank)
         return averages
 
 
@@ -43,3 +37,41 @@ def join(inner: Any, outer: Any) -> None:
         outer.register_load_state_dict_post_hook(
             lambda zero: checkpoints.load_skips(zero.optim, zero.param_groups)
         )
+
+
+# Optimizers that may turn out to be inside a ZeroRedundancyOptimizer, and the hook that will tell.
+_watched: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+hooks: list[RemovableHandle] = []
+
+
+@core.never_traced
+def _join_watched(outer: Any) -> None:
+    inner = distributed.inside_zero(outer)
+    if inner in _watched and "_peers" not in vars(inner):
+        join(inner, outer)
+        if not getattr(inner, "skipped_steps", 1):  # the outer optimizer may have loaded a count already
+            checkpoints.load_skips(inner, outer.param_groups)
+
+
+def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if distributed.is_zero(optimizer):
+        _join_watched(optimizer)
+
+
+def watch(optimizer: Optimizer) -> None:
+    """An inner optimizer has no link to the outer one, but torch's global hook sees that one step first."""
+    if (
+        distributed.zero_is_imported()
+        and torch.distributed.is_initialized()
+        and "_peers" not in vars(optimizer)
+    ):
+        _watched.add(optimizer)
+        if not hooks:
+            hooks.append(distributed.before_every_step(_before_any_step))
+
+
+def stop_watching(optimizer: Optimizer) -> None:
+    """The hook slows every step, so it goes once it has served. It cannot remove itself while it runs."""
+    _watched.discard(optimizer)
+    if hooks and not _watched:
+        hooks.pop().remove()

@@ -1,11 +1,22 @@
 """Private APIs of DTensor, FSDP and ZeRO. None of those is imported unless the user has done so."""
 
+import math
 import sys
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..ranks.transport import device_for
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+
+before_every_step = register_optimizer_step_pre_hook
 shard_of = attrgetter("_local_tensor")
 sharding_of = attrgetter("_spec")  # equal only for one mesh, placement, dtype and global shape
 
@@ -19,8 +30,17 @@ def local(tensor: Tensor) -> Tensor:
     return shard_of(tensor) if is_dtensor(tensor) else tensor
 
 
+def is_offloaded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor on a device from which its own collectives cannot send."""
+    return any(device_for(group, tensor.device) != tensor.device for group in groups_of(tensor))
+
+
 def whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
+        return tensor
+    if is_offloaded(tensor):
+        return tensor.to(device_for(groups_of(tensor)[0], tensor.device)).full_tensor().to(tensor.device)
+    return tensor.full_tensor()
 
 
 def with_shard(like: Any, shard: Tensor) -> Tensor:
@@ -33,7 +53,13 @@ def sharded_like(like: Any, tensor: Tensor) -> Tensor:
     """`tensor` is whole, and the same on every rank. It stays as it is unless `like` is a DTensor."""
     if not is_dtensor(like):
         return tensor
-    return type(like).from_local(tensor, like.device_mesh).redistribute(placements=like.placements)
+    # `from_local` moves the tensor to the mesh's device, where an offloaded shard is not.
+    return (
+        type(like)
+        .from_local(tensor, like.device_mesh)
+        .redistribute(placements=like.placements)
+        .to(like.device)
+    )
 
 
 def are_sharded_alike(first: Any, second: Any) -> bool:
@@ -49,17 +75,31 @@ def is_pending_sum(tensor: Any) -> bool:
 
 def groups_of(tensor: Any) -> tuple[Any, ...]:
     """The process groups across which its elements are divided."""
-    if not is_dtensor(tensor):
+    if (mesh := mesh_of(tensor)) is None:
         return ()
-    mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+    placements = enumerate(tensor.placements)
     return tuple(
         mesh.get_group(dim) for dim, how in placements if not how.is_replicate() and mesh.size(dim) > 1
     )
 
 
-def is_flattened_by_fsdp1(param: Tensor) -> bool:
+def mesh_of(tensor: Any) -> "DeviceMesh | None":
+    """None for a plain tensor, and for a DTensor of which this rank holds nothing."""
+    is_member = is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is not None
+    return tensor.device_mesh if is_member else None
+
+
+def shard_count(tensor: Tensor) -> int:
+    return math.prod(group.size() for group in groups_of(tensor))
+
+
+def has_fsdp1_shards(params: Sequence[Tensor]) -> bool:
     """Such a shard looks like a whole tensor."""
-    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    return any(
+        own.get("_is_flat_param") or own.get("_fsdp_flattened") for own in filter(None, map(vars, params))
+    )
 
 
 def reshard(model: Any) -> None:
@@ -70,14 +110,18 @@ def reshard(model: Any) -> None:
             module.reshard()
 
 
-def _is_zero(thing: object) -> bool:
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+def zero_is_imported() -> bool:
+    return _ZERO_MODULE in sys.modules
+
+
+def is_zero(thing: object) -> bool:
+    module = sys.modules.get(_ZERO_MODULE)
     return module is not None and isinstance(thing, module.ZeroRedundancyOptimizer)
 
 
 def inside_zero(optimizer: Any) -> Any:
     """The optimizer of this rank's share, if it is a ZeroRedundancyOptimizer that steps one."""
-    return optimizer.optim if _is_zero(optimizer) and not optimizer._overlap_with_ddp else None
+    return optimizer.optim if is_zero(optimizer) and not optimizer._overlap_with_ddp else None
 
 
 def constructing_zero() -> Any:
@@ -85,7 +129,7 @@ def constructing_zero() -> Any:
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_init_local_optimizer":
         frame = frame.f_back
-    return frame.f_locals["self"] if frame is not None and _is_zero(frame.f_locals.get("self")) else None
+    return frame.f_locals["self"] if frame is not None and is_zero(frame.f_locals.get("self")) else None
 
 
 def owning_ranks(zero: Any) -> dict[Tensor, int]:

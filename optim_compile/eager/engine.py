@@ -12,6 +12,7 @@ from ..totals import take_totals
 from ..work import Selection, Work
 from .batch import Batch, update
 from .slot_updates import (
+    announce,
     needs_gathering,
     partition,
     settings_of,
@@ -61,13 +62,18 @@ def _check_capturable(work: Work, group: int, param: torch.Tensor) -> None:
         raise RuntimeError("capturing step() in a CUDA graph needs capturable=True or fused=True")
 
 
+def _shares_dtensors(work: Work) -> bool:
+    """The ranks compare those one by one, which takes slots."""
+    return work.agreement is not None and bool(work.agreement.layout.dtensors)
+
+
 class EagerEngine:
     def __init__(self) -> None:
         self._checked: _Checked | None = None
         self._last_active: list[int] = []
 
     def step(self, work: Work) -> None:
-        if not work.rule.totals and work.must_skip():
+        if work.is_decided_alone() and work.must_skip():
             return
         if not work.optimizer.defaults.get("differentiable"):
             with torch.set_grad_enabled(False):
@@ -78,12 +84,14 @@ class EagerEngine:
 
     def _step(self, work: Work) -> None:
         variants = work.variants()
-        is_routine = work.grad_scale is None and not work.unstarted
+        is_routine = work.grad_scale is None and not work.unstarted and not _shares_dtensors(work)
         batches = self._checked.batches(work, variants) if self._checked and is_routine else None
         if batches is None:
             return self._step_with_checks(work, variants)
         for group, batch in batches:
             _check_capturable(work, group, batch.params[0])
+            if work.agreement is not None:
+                settings_of(work, group, batch.variant)  # a bad hyperparameter must be found in time
         take_totals(work, lambda name: total_of_batches(work, batches, name))
         if work.must_skip():
             return
@@ -98,6 +106,8 @@ class EagerEngine:
             _check_capturable(work, slot.group, slot.param)
             if listings[id(slot.param)] > 1:
                 slot.doubt = slot.doubt or "it is listed twice"
+        if work.agreement is not None:
+            announce(work, work.agreement, slots, [slot.index for slot in slots])
         take_totals(work, lambda name: total_of_slots(work, slots, name))
         if work.must_skip():
             return
@@ -107,5 +117,5 @@ class EagerEngine:
         active, last_active = [slot.index for slot in slots], self._last_active
         self._last_active = active
         stand_alone = (s.doubt or s.grad.layout is not torch.strided or needs_gathering(s) for s in slots)
-        if active == last_active and not any(stand_alone):
+        if active == last_active and not _shares_dtensors(work) and not any(stand_alone):
             self._checked = _Checked(work, variants, slots)

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any, TypedDict
 
 import torch
+from torch.distributed import ProcessGroup
 
 # Keys that the options add to each parameter's state.
 EMA = "param_ema"
@@ -18,6 +19,12 @@ class OptionKeywords(TypedDict, total=False):
     state_dtype: torch.dtype | None
     stochastic_rounding: bool
     rounding_seed: int
+    process_group: ProcessGroup | None
+
+
+@dataclass(frozen=True)
+class LeftBehind:
+    """Stands for a process group in a pickle, which cannot hold one. A step refuses it."""
 
 
 def _is_number(value: Any) -> bool:
@@ -32,6 +39,7 @@ class StepOptions:
     state_dtype: torch.dtype | None = None
     stochastic_rounding: bool = False
     rounding_seed: int = 0
+    process_group: ProcessGroup | LeftBehind | None = None
 
     def __post_init__(self) -> None:
         limit, decay = self.max_grad_norm, self.ema_decay
@@ -42,9 +50,17 @@ class StepOptions:
             ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
             ("rounding_seed", type(self.rounding_seed) is int, "an integer"),
+            ("process_group", isinstance(self.process_group, ProcessGroup | LeftBehind | None), _GROUPS),
         ):
             if not is_valid:
                 raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) if self.process_group is None else vars(self) | {"process_group": LeftBehind()}
+
+    def __deepcopy__(self, memo: object) -> "StepOptions":
+        """Unlike a pickle, a copy shares the process group."""
+        return self
 
     def changed(self, keywords: OptionKeywords) -> "StepOptions":
         known = [field.name for field in fields(self)]
@@ -60,6 +76,11 @@ class StepOptions:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
     @property
+    def spans_parameters(self) -> bool:
+        """Whether an option needs the parameters that other ranks step."""
+        return self.needs_norm or self.ema_decay is not None
+
+    @property
     def readings(self) -> tuple[str, ...]:
         """The attributes that a step sets on its optimizer."""
         return ("grad_norm",) * self.needs_norm + ("skipped_steps",) * self.skip_nonfinite
@@ -70,4 +91,5 @@ class StepOptions:
 
 
 _STATE_DTYPES = "None, torch.bfloat16 or torch.float32"
+_GROUPS = "None or a ProcessGroup that includes this rank, such as a mesh's `get_group()`"
 NO_OPTIONS = StepOptions()

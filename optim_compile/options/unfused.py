@@ -1,60 +1,123 @@
 """The options as ordinary torch ops around a step that has no rule."""
 
-from collections import defaultdict
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..adapters.distributed import groups_of, is_dtensor, is_pending_sum, local, whole
+from ..adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local, whole
+from ..ranks.agreement import Agreement, Needs, agreement_for
+from ..ranks.team import may_have_ranks
 from ..rule import CLIP_EPSILON
+from ..totals import Part
 from .pieces import at_least_float32, clip_factor, start_average
-from .readings import dtype_and_device, record_norm
+from .readings import Flag, dtype_and_device, record_norm
 from .settings import EMA
 
 
-def _with_gradients(optimizer: Any) -> list[Any]:
-    return [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _norm_of(grads: list[Any], optimizer: Any) -> Tensor:
-    squares = defaultdict(list)
-    for grad in grads:
-        values = whole(grad) if is_dtensor(grad) and is_pending_sum(grad) else grad
-        groups, values = groups_of(values), local(values.coalesce().values() if values.is_sparse else values)
-        squares[groups].append(
-            torch.linalg.vector_norm(values, dtype=at_least_float32(values.dtype)).square()
-        )
+def _with_gradients(optimizer: Any) -> list[Tensor]:
+    return [param for param in _parameters(optimizer) if param.grad is not None]
+
+
+def _square_of_norm(optimizer: Any, grads: list[Tensor | None], agreement: Agreement | None) -> Tensor:
+    """This rank's share of it."""
     dtype, device = dtype_and_device(optimizer, "grad_norm")
-    total: Any = torch.zeros((), dtype=dtype, device=device)
-    for groups, terms in squares.items():
-        part = torch.stack([term.to(device, dtype) for term in terms]).sum()
-        for group in groups:
-            torch.distributed.all_reduce(part, group=group)
-        total += part
-    peers = vars(optimizer).get("_peers")
-    return (peers.sum(total) if peers else total).sqrt()
+    terms = [torch.zeros((), dtype=dtype, device=device)]
+    for index, grad in enumerate(grads):
+        if grad is None:
+            continue
+        is_whole = agreement is None or index in agreement.misplaced
+        values = whole(grad) if is_whole else local(grad)
+        values = values.coalesce().values() if values.is_sparse else values
+        term = (
+            torch.linalg.vector_norm(values, dtype=at_least_float32(values.dtype)).square().to(device, dtype)
+        )
+        copies = 1 if agreement is None else agreement.layout.copies(index, is_whole)
+        terms.append(term if copies == 1 else term.double() / copies)
+    square, scale = torch.stack(terms).sum(), vars(optimizer).get("grad_scale")
+    return square if scale is None else square / scale.reshape(()).square()
 
 
-@torch.no_grad()
-def admits_gradients(optimizer: Any) -> bool:
-    """Clips them in place. False if the step must be skipped, which the host has to wait to know."""
-    options = optimizer._step_options
-    if not options.needs_norm:
+def _is_misplaced(param: Tensor, grad: Tensor | None) -> bool:
+    return (
+        grad is not None and is_dtensor(grad) and (is_pending_sum(grad) or not are_sharded_alike(grad, param))
+    )
+
+
+class Admission:
+    """Entered around one step. It joins the other ranks, takes the norm, clips, and decides to skip.
+
+    `gathers` if the step needs all shards of a tensor. `check` raises now what the step would raise; it is
+    called only if there are ranks to tell, and its argument says whether this is their first step.
+    """
+
+    def __init__(self, optimizer: Any, check: Callable[[bool], None], gathers: bool = False) -> None:
+        self._optimizer, self._check, self._gathers = optimizer, check, gathers
+        self._given_zeros: list[Tensor] = []
+        self._first: Agreement | None = None
+
+    def __enter__(self) -> "Admission":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for param in self._given_zeros:
+            param.grad = None
+        # A step without a rule may fail where no check foresaw it, most likely the first time.
+        if self._first is not None and isinstance(error, Exception | None):
+            self._first.share_outcome(error)
+
+    def admits_gradients(self) -> bool:
+        """Clips them in place. False if the step must be skipped, which the host has to wait to know."""
+        optimizer = self._optimizer
+        options, has_ranks = optimizer._step_options, may_have_ranks(optimizer)
+        if not (options.needs_norm or has_ranks):
+            return True
+        with torch.no_grad():
+            square, found_inf = self._square_and_flag(has_ranks)
+            if not options.needs_norm:
+                return True
+            skips = record_norm(optimizer, square**0.5, found_inf)
+            if options.skip_nonfinite and skips:
+                return False
+            if options.max_grad_norm is not None:
+                factor = clip_factor(optimizer.grad_norm, options.max_grad_norm, CLIP_EPSILON)
+                for grad in (param.grad for param in _parameters(optimizer) if param.grad is not None):
+                    grad.mul_(factor.to(grad.device))
         return True
-    grads = [param.grad for param in _with_gradients(optimizer)]
-    norm = _norm_of(grads, optimizer)
-    if vars(optimizer).get("grad_scale") is not None:
-        norm = norm / optimizer.grad_scale.reshape(())
-    skips = record_norm(optimizer, norm, vars(optimizer).get("found_inf"))
-    if options.skip_nonfinite and skips:
-        return False
-    if options.max_grad_norm is not None:
-        factor = clip_factor(norm, options.max_grad_norm, CLIP_EPSILON)
-        for grad in grads:
-            grad.mul_(factor.to(grad.device))
-    return True
+
+    def _square_and_flag(self, has_ranks: bool) -> tuple[Part, Flag]:
+        optimizer, params = self._optimizer, _parameters(self._optimizer)
+        grads, found_inf = [param.grad for param in params], vars(optimizer).get("found_inf")
+        needs_norm = optimizer._step_options.needs_norm
+        # Any step might reduce its DTensors, and no flag on the device can stop it.
+        needs = Needs(int(needs_norm), whole_tensors=self._gathers or needs_norm, waits=True)
+        agreement = agreement_for(optimizer, needs, params, grads, found_inf) if has_ranks else None
+        part = partial(_square_of_norm, optimizer, grads, agreement) if needs_norm else float
+        if agreement is None:
+            return part(), found_inf
+        square = agreement.run(lambda: self._meet(agreement, params, grads, part))
+        if agreement.is_first:
+            self._first = agreement
+        return math.nan if square is None else square, agreement.found_inf
+
+    def _meet(
+        self, agreement: Agreement, params: list[Tensor], grads: list[Tensor | None], part: Callable[[], Part]
+    ) -> Part:
+        dtensors = agreement.layout.dtensors
+        for index in dtensors:
+            if params[index].grad is not grads[index]:  # zeros, where other ranks have a gradient
+                params[index].grad = grads[index]
+                self._given_zeros.append(params[index])
+        self._check(agreement.is_first)
+        agreement.declare([index for index in dtensors if _is_misplaced(params[index], grads[index])])
+        return agreement.meet(part)
 
 
 def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
@@ -62,7 +125,7 @@ def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
     decay = optimizer._step_options.ema_decay
     if decay is None:
         return step()
-    params = (param for group in optimizer.param_groups for param in group["params"] if param.requires_grad)
+    params = (param for param in _parameters(optimizer) if param.requires_grad)
     started: dict[Tensor, Tensor] = {
         param: start_average(param) for param in params if EMA not in optimizer.state.get(param, ())
     }

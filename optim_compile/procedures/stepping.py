@@ -4,10 +4,12 @@ from typing import Any, ClassVar, Protocol
 
 from torch.optim import Optimizer
 
+from .. import zero
 from ..managed import Closure, ManagedStep, loss_of, opaque_step
 from ..options import unfused
 from ..options.ema import refuse_step_on_average
 from ..options.settings import StepOptions
+from ..runtime import preflight
 from ..runtime.engine import Options
 from ..runtime.handle import Runtime
 from ..runtime.lists import EagerLists, KernelLists, Lists
@@ -50,11 +52,18 @@ class ProcedureStep(ManagedStep):
         lists = runtime.kernels if self._uses_kernels(compiled) else EagerLists()
         refuse_step_on_average(self)
         if self.procedure.searches:
+            zero.stop_watching(self)
             return unfused.averaged(self, lambda: runtime.procedure.step(self, lists, closure))
         loss = loss_of(closure)
-        if unfused.admits_gradients(self):
-            unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
+        with unfused.Admission(self, self._check_step, gathers=True) as admission:
+            if admission.admits_gradients():
+                unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
         return loss
+
+    def _check_step(self, is_first: bool) -> None:
+        if is_first:
+            preflight.require_kernels(self, self._compile_options)
+        preflight.run_checks(lambda lists: self._runtime.procedure.step(self, lists, None))
 
     @classmethod
     def _refuse(cls, options: StepOptions) -> None:
@@ -63,3 +72,5 @@ class ProcedureStep(ManagedStep):
             raise ValueError(
                 f"{cls.__name__} searches along its gradients, so it can neither clip nor skip them"
             )
+        if options.process_group is not None and cls.procedure.searches:
+            raise ValueError(f"{cls.__name__} searches on one rank alone, so it cannot take `process_group`")

@@ -6,6 +6,7 @@ from ..adapters import core
 from ..managed import Closure, ManagedStep, opaque_step
 from ..options import unfused
 from ..options.ema import refuse_step_on_average
+from ..runtime import preflight
 from ..runtime.engine import Options
 
 if TYPE_CHECKING:
@@ -35,18 +36,28 @@ class TracedStep(ManagedStep):
     def _run_step(self, compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
         refuse_step_on_average(self)
         closure = args[0] if args else kwargs.get("closure")
-        if callable(closure) and self._step_options.needs_norm:
-            clipping = self._clipping(closure)
-            args, kwargs = ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
-        elif not unfused.admits_gradients(self):
-            return None
+        with unfused.Admission(self, self._check_step) as admission:
+            if callable(closure) and self._step_options.needs_norm:
+                clipping = self._clipping(closure, admission)
+                args, kwargs = (
+                    ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
+                )
+            elif not admission.admits_gradients():
+                return None
+            return self._update(compiled, args, kwargs)
+
+    def _check_step(self, is_first: bool) -> None:
+        if is_first:
+            preflight.require_kernels(self, self._compile_options)
+
+    def _update(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not compiled:
             return unfused.averaged(
                 self, lambda: core.without_hooks(self._uncompiled.step)(self, *args, **kwargs)
             )
         return unfused.averaged(self, lambda: self._runtime.step(self, args, kwargs))
 
-    def _clipping(self, closure: Closure) -> Closure:
+    def _clipping(self, closure: Closure, admission: unfused.Admission) -> Closure:
         if self._step_options.skip_nonfinite:
             raise ValueError(
                 f"{type(self).__name__} has no rule, so a step with a closure cannot be skipped half-way. "
@@ -55,7 +66,7 @@ class TracedStep(ManagedStep):
 
         def evaluate_and_clip() -> Any:
             loss = closure()
-            unfused.admits_gradients(self)
+            admission.admits_gradients()
             return loss
 
         return evaluate_and_clip

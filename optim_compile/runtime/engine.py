@@ -7,6 +7,7 @@ import torch
 
 from ..errors import FallbackError, FallbackWarning
 from ..options.settings import NO_OPTIONS, StepOptions
+from ..ranks.agreement import Retry
 from ..work import Work
 from .plan import Plan
 from .spec import KernelSpec
@@ -50,12 +51,17 @@ class Engine:
             self._fallbacks.report(f"{type(work.optimizer).__name__}: {work.describe(index)}", reason)
 
     def step(self, work: Work) -> None:
-        if work.found_inf is not None and not work.rule.totals and work.must_skip(waits=False):
+        if work.found_inf is not None and work.is_decided_alone() and work.must_skip(waits=False):
             return
         variants = work.variants()
         # Dropped during the step, so that no tensor it holds outlives an error.
         plan, self._plan = self._plan, None
-        if plan is None or not plan.next_step(variants, work):
+        try:
+            has_stepped = plan is not None and plan.next_step(variants, work)
+        except Retry:
+            self._plan = plan
+            raise
+        if not has_stepped:
             plan = Plan(variants, self._backend)
             with torch.no_grad():
                 if not plan.first_step(work, self._report_fallback):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..adapters import core
 from ..adapters.distributed import groups_of, is_dtensor, local
-from ..eager.slot_updates import total_of_slots, update_slots
+from ..eager.slot_updates import announce, total_of_slots, update_slots
 from ..rule import Variant
 from ..slots import Slot, check, commit, gather, lacks_state
-from ..totals import Part, take_totals
+from ..totals import Part, is_additive, share_of, take_totals
 from ..work import Work
 from . import memory
 from .bucket import Bucket
@@ -25,6 +25,7 @@ from .sparse import SparseBucket
 from .spec import KernelSpec, RuleKernels, load_kernels
 
 Report = Callable[[Work, int, str], None]  # told of each parameter that runs eagerly, and why
+_EAGER_ELSEWHERE = "another rank cannot update its shard in a kernel, and the update needs all shards"
 
 
 def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
@@ -77,6 +78,10 @@ def _grad_spans(work: Work, slots: Sequence[Slot]) -> list[memory.Span]:
     return [span for slot in slots for span in memory.spans_of([dense_part(slot.grad)], slot.index, unscales)]
 
 
+def _eager_elsewhere(work: Work) -> frozenset[int]:
+    return frozenset() if work.agreement is None else work.agreement.eager_elsewhere
+
+
 def _bucket_class(spec: KernelSpec) -> type[Bucket | SparseBucket]:
     return SparseBucket if spec.is_sparse else Bucket if spec.shards is None else ShardedBucket
 
@@ -108,7 +113,7 @@ class Plan:
         reason = self._kernel_obstacle(spec, slot)
         if reason and memory.is_channels_last(slot.param):
             reason = self._kernel_obstacle(spec := spec._replace(is_channels_last=True), slot)
-        return reason or spec
+        return reason or (_EAGER_ELSEWHERE if slot.index in self._eager_elsewhere else spec)
 
     def _kernel_obstacle(self, spec: KernelSpec, slot: Slot) -> str | None:
         if spec not in self._kernels:
@@ -119,6 +124,7 @@ class Plan:
     def first_step(self, work: Work, report: Report) -> bool:
         """Checks everything, and only then builds tables and steps. False if the plan is not to be kept."""
         self._group_sizes, self._unscales = work.group_sizes, work.grad_scale is not None
+        self._eager_elsewhere = _eager_elsewhere(work)
         scalar_rows(work, has_new_state=False)
         active = gather(work, self._variants)
         obstacles = {slot.index: obstacle(work, slot, self._backend) for slot in active}
@@ -162,6 +168,7 @@ class Plan:
             _bucket_class(spec)(spec, self._kernels_of(spec), members, work)
             for spec, members in by_spec.items()
         ]
+        self._first_members = [members[0].index for members in by_spec.values()]
         self._sharded = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket)]
         self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
         self._eager = {slot.index: self._addresses(work, slot) for slot in eager}
@@ -198,6 +205,8 @@ class Plan:
             return False
         if self._unscales != (work.grad_scale is not None) or work.has_gradient(self._idle):
             return False
+        if (self._eager_elsewhere or work.agreement) and self._eager_elsewhere != _eager_elsewhere(work):
+            return False
         if work.unstarted and any(
             id(s) in work.unstarted for s, g in zip(work.states, work.grads) if g is not None
         ):
@@ -217,7 +226,11 @@ class Plan:
 
     def _run(self, work: Work, eager: list[Slot], has_new_state: bool, waits: bool) -> bool:
         """False if the step is known to be skipped. Whatever can refuse it comes before any launch."""
-        if work.rule.totals:
+        if work.agreement is not None:
+            scalar_rows(work, has_new_state)  # a bad hyperparameter must be found before the roll call
+            by_own_need = [slot.index for slot in eager if self.placements[slot.index] != _EAGER_ELSEWHERE]
+            announce(work, work.agreement, eager, by_own_need)
+        if work.rule.totals or work.agreement is not None:
             take_totals(work, lambda name: self._parts(work, name, eager, has_new_state))
         scalars = scalar_rows(work, has_new_state)
         if work.found_inf is not None and work.must_skip(waits or bool(eager)):
@@ -228,7 +241,7 @@ class Plan:
             with torch.no_grad():
                 update_slots(work, eager)
         found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
-        staged = self._run_across_ranks(work, None, scalars, found_inf) if self._sharded else {}
+        staged = self._run_across_ranks(None, scalars, found_inf) if self._sharded else {}
         for bucket in self._buckets:
             if isinstance(bucket, ShardedBucket):
                 bucket.launch(scalars, found_inf, has_run=bucket in staged)
@@ -237,21 +250,24 @@ class Plan:
         return True
 
     def _run_across_ranks(
-        self, work: Work, total: str | None, scalars: list[Any], found_inf: Tensor | None
+        self, total: str | None, scalars: list[Any], found_inf: Tensor | None
     ) -> dict[Any, Sharded]:
         """Runs the kernels that reduce over shards, with one collective for each stage of them all."""
         staged = {bucket: launch for bucket in self._sharded if (launch := bucket.in_stages(total))}
         if staged:
-            run_together(list(staged.values()), scalars, found_inf, len(work.params))
+            run_together(list(staged.values()), scalars, found_inf)
         return staged
 
     def _parts(self, work: Work, name: str, eager: list[Slot], has_new_state: bool) -> list[Part]:
         scalars = scalar_rows(work, has_new_state)
-        staged = self._run_across_ranks(work, name, scalars, None) if self._sharded else {}
+        is_whole = not is_additive(name)
+        staged = self._run_across_ranks(name, scalars, None) if self._sharded and is_whole else {}
         parts = [
             staged[bucket].launcher.sum_of_results() if bucket in staged else bucket.total(name, scalars)
             for bucket in self._buckets
         ]
+        if work.agreement is not None:
+            parts = [share_of(work, index, part, is_whole) for index, part in zip(self._first_members, parts)]
         if eager:
             with torch.no_grad():
                 parts += total_of_slots(work, eager, name)

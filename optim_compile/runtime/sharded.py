@@ -12,7 +12,7 @@ from ..slots import Slot
 from ..work import Work
 from .backend import Kernel
 from .bucket import Bucket, Members
-from .collectives import Sharded
+from .collectives import Division, Sharded
 from .spec import KernelSpec, RuleKernels
 
 
@@ -58,7 +58,11 @@ class ShardedBucket(Bucket):
     def __init__(self, spec: KernelSpec, kernels: RuleKernels, slots: Sequence[Slot], work: Work) -> None:
         super().__init__(spec, kernels, slots, work)
         self._kernels, self._groups = kernels, groups_of(slots[0].param)
-        self._positions = torch.tensor([slot.index for slot in slots], device=spec.device)
+        # Counted among the tensors that these groups divide, which all of their ranks list alike.
+        alike = [index for index, param in enumerate(work.params) if groups_of(param) == self._groups]
+        positions = {index: position for position, index in enumerate(alike)}
+        self._positions = torch.tensor([positions[slot.index] for slot in slots], device=spec.device)
+        self._division = Division(alike[0], len(alike), self._groups)
 
     def in_stages(self, total: str | None) -> Sharded | None:
         """Its launch for a total or for the update, if that has to hear from other ranks."""
@@ -66,4 +70,4 @@ class ShardedBucket(Bucket):
         if not (self._groups and kernel.manifest["totals"] and self._to_bump):
             return None
         launcher = self._totals[total] if total else self._launch
-        return Sharded(launcher, kernel.manifest, self._groups, self._positions)
+        return Sharded(launcher, kernel.manifest, self._division, self._positions)

@@ -1,0 +1,80 @@
+"""What one optimizer knows about the ranks that share its step."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import zero
+from ..adapters import core
+from ..adapters.distributed import sharding_of
+from ..options.readings import dtype_and_device
+from ..options.settings import LeftBehind
+from .layout import Layout
+from .refusals import HostCopy
+from .roll_call import RollCall
+
+if TYPE_CHECKING:
+    from ..managed import ManagedStep
+
+_is_initialized: Callable[[], bool] = dist.is_initialized if dist.is_available() else bool
+
+
+def may_have_ranks(optimizer: "ManagedStep") -> bool:
+    """This is all that a step without `torch.distributed` pays."""
+    if zero.hooks:
+        zero.stop_watching(optimizer)
+    return _is_initialized() or optimizer._step_options.process_group is not None
+
+
+class Team:
+    """Kept by the optimizer as `_team`. It holds no parameter."""
+
+    layout: Layout
+    roll_call: RollCall
+    device: torch.device
+
+    def __init__(self) -> None:
+        self.has_stepped = False
+        # Shards that some ranks cannot update in a kernel. The two paths issue different collectives.
+        self.eager: frozenset[int] = frozenset()
+        # The faults of a step that did not wait for them, and the call that raises its error.
+        self.unread: tuple[HostCopy, Callable[[], None]] | None = None
+        self._facts: tuple[object, ...] = ()
+        self._shardings: list[object] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Some classes save all their attributes, but each copy of an optimizer starts afresh."""
+        return Team, ()
+
+    def _shardings_of(self, params: Sequence[Tensor]) -> list[object]:
+        return list(map(sharding_of, map(params.__getitem__, self.layout.dtensors)))
+
+    def is_divided(self, optimizer: "ManagedStep", params: Sequence[Tensor]) -> bool:
+        """Brings the layout up to date, and says whether other ranks hold a part of the parameters."""
+        group, peers = optimizer._step_options.process_group, vars(optimizer).get("_peers")
+        if isinstance(group, LeftBehind):
+            raise ValueError(
+                "this optimizer had a `process_group`, which a pickle cannot hold; "
+                "give it one with set_options(optimizer, process_group=...)"
+            )
+        device = peers.device if peers and not params else dtype_and_device(optimizer, "grad_norm")[1]
+        device = torch.device("cpu") if device.type == "meta" else device
+        facts = group, peers, device, list(map(type, params))
+        if facts != self._facts or self._shardings_of(params) != self._shardings:
+            splits = [split for split in (peers and peers.group, group) if split is not None]
+            self.layout, self.device = Layout(params, splits), device
+            self._facts, self._shardings = facts, self._shardings_of(params)
+            # Torch's back end for dry runs sums nothing, so no roll call would ever add up.
+            self._is_divided = self.layout.is_divided and dist.get_backend() != "fake"
+            if self._is_divided:
+                self.roll_call = RollCall(self.layout, device)
+        return self._is_divided
+
+    def raise_unread_refusal(self) -> None:
+        if self.unread is not None and not core.is_capturing():
+            (faults, refuse), self.unread = self.unread, None
+            if faults.read():
+                refuse()
