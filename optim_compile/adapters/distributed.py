@@ -89,6 +89,18 @@ def mesh_of(tensor: Any) -> "DeviceMesh | None":
     return tensor.device_mesh if is_member else None
 
 
+def has_empty_shard(tensor: Any) -> bool:
+    """On any rank. Each shard but the last is rounded up, so the last is the smallest."""
+    sizes = list(tensor.shape)
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            parts = tensor.device_mesh.size(mesh_dim)
+            sizes[dim] -= math.ceil(sizes[dim] / parts) * (parts - 1)
+            if sizes[dim] <= 0:
+                return True
+    return False
+
+
 def shard_count(tensor: Tensor) -> int:
     return math.prod(group.size() for group in groups_of(tensor))
 

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
-from ..adapters.distributed import are_sharded_alike, is_dtensor, is_offloaded, is_pending_sum, local, whole
+from ..adapters.distributed import (
+    are_sharded_alike,
+    has_empty_shard,
+    is_dtensor,
+    is_offloaded,
+    is_pending_sum,
+    local,
+    whole,
+)
 from ..ranks.agreement import Agreement
 from ..rule import Group, Hypers, Variant, is_on_host
 from ..slots import Slot, is_expanded
@@ -99,6 +107,11 @@ def needs_gathering(slot: Slot) -> bool:
     return is_dtensor(slot.param) and any(item.per != "element" for item in slot.variant.buffers)
 
 
+def _cannot_reduce_shards(slot: Slot) -> bool:
+    """DTensor's own reductions fail on some ranks or on all, as `amax` does on an empty shard."""
+    return needs_gathering(slot) or is_offloaded(slot.param) or has_empty_shard(slot.param)
+
+
 def _stands_alone(slot: Slot) -> bool:
     return bool(slot.doubt) or slot.grad.is_sparse
 
@@ -164,9 +177,7 @@ def total_of_slots(work: Work, slots: Sequence[Slot], name: str) -> Iterator[Par
     by_copies, is_whole = defaultdict(list), not is_additive(name)
     for slot in slots:
         if slot.index in (agreement.in_turn if is_whole else agreement.misplaced):
-            batch = _batch(
-                [_viewed(slot, whole) if needs_gathering(slot) or is_offloaded(slot.param) else slot]
-            )
+            batch = _batch([_viewed(slot, whole) if _cannot_reduce_shards(slot) else slot])
             hypers = settings_of(work, slot.group, slot.variant).hypers
             yield share_of(
                 work, slot.index, total(batch, name, hypers, work.grad_scale, False), is_whole=True
@@ -185,9 +196,7 @@ def update_slots(work: Work, slots: Sequence[Slot]) -> None:
         # These issue collectives, so nothing that may differ by rank decides their order or their batches.
         for slot in (slot for slot in slots if slot.index in in_turn):
             _unscale(work, [slot])
-            update_one = (
-                update_gathered if needs_gathering(slot) or is_offloaded(slot.param) else update_alone
-            )
+            update_one = update_gathered if _cannot_reduce_shards(slot) else update_alone
             update_one(_batch([slot]), *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if slot.index not in in_turn]
     if doubtful := [slot for slot in slots if slot.doubt]:

@@ -64,6 +64,7 @@ class ProcedureStep(ManagedStep):
         if is_first:
             preflight.require_kernels(self, self._compile_options)
         preflight.run_checks(lambda lists: self._runtime.procedure.step(self, lists, None))
+        preflight.require_layouts(self, self._compile_options)
 
     @classmethod
     def _refuse(cls, options: StepOptions) -> None:

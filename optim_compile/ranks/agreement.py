@@ -64,8 +64,10 @@ class Agreement:
         self.is_coupled = bool(needs.totals) or self._joins_shards
         self._splits: list[Axis] = self.layout.splits if needs.totals or self.is_first else []
         self._may_read = not core.is_capturing()
-        # What the ranks do after the roll call may depend on its outcome, and then each host must read it.
-        must_wait = needs.waits or self.is_first or (needs.whole_tensors and bool(self.layout.meshes))
+        # Shards are joined in a way that depends on the roll call. All stages of a pipeline must wait
+        # alike, though only some may have shards.
+        may_join_shards = needs.whole_tensors and (bool(self.layout.meshes) or team.has_process_group)
+        must_wait = needs.waits or self.is_first or may_join_shards
         self._waits = self._may_read and (must_wait or is_free_to_read(team.device))
         self._answer = Answer()
         self._has_met = False
@@ -218,7 +220,7 @@ def agreement_for(
         refuse_hidden_shards(type(optimizer).__name__, params)
     elif team.has_stepped:
         return None
-    if not team.is_divided(optimizer, params):
+    if not team.has_other_ranks(optimizer, params):
         team.has_stepped = True
         return None
     agreement = Agreement(team, needs, params, grads, found_inf)

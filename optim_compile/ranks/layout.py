@@ -79,7 +79,6 @@ class Layout:
 
         self._holders = {index: holders(ranks_of[mesh]) for index, mesh in meshes.items()}
         self.plain_copies = holders(frozenset([dist.get_rank()]))
-        self.is_divided = bool(self.sharded or self.splits or self.plain_copies < self.size)
 
     def copies(self, index: int, is_whole: bool = False) -> int:
         """How many ranks of the meshes get the same number from this rank's shard, or from all shards."""

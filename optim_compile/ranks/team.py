@@ -30,11 +30,12 @@ def may_have_ranks(optimizer: "ManagedStep") -> bool:
 
 
 class Team:
-    """Kept by the optimizer as `_team`. It holds no parameter."""
+    """Kept by the optimizer as `_team`."""
 
     layout: Layout
     roll_call: RollCall
     device: torch.device
+    has_process_group: bool
 
     def __init__(self) -> None:
         self.has_stepped = False
@@ -52,26 +53,29 @@ class Team:
     def _shardings_of(self, params: Sequence[Tensor]) -> list[object]:
         return list(map(sharding_of, map(params.__getitem__, self.layout.dtensors)))
 
-    def is_divided(self, optimizer: "ManagedStep", params: Sequence[Tensor]) -> bool:
-        """Brings the layout up to date, and says whether other ranks hold a part of the parameters."""
+    def has_other_ranks(self, optimizer: "ManagedStep", params: Sequence[Tensor]) -> bool:
+        """Brings the layout up to date, and says whether other ranks share the step."""
         group, peers = optimizer._step_options.process_group, vars(optimizer).get("_peers")
         if isinstance(group, LeftBehind):
             raise ValueError(
                 "this optimizer had a `process_group`, which a pickle cannot hold; "
                 "give it one with set_options(optimizer, process_group=...)"
             )
-        device = peers.device if peers and not params else dtype_and_device(optimizer, "grad_norm")[1]
+        device = peers.device if peers else dtype_and_device(optimizer, "grad_norm")[1]
         device = torch.device("cpu") if device.type == "meta" else device
         facts = group, peers, device, list(map(type, params))
         if facts != self._facts or self._shardings_of(params) != self._shardings:
             splits = [split for split in (peers and peers.group, group) if split is not None]
             self.layout, self.device = Layout(params, splits), device
+            self.has_process_group = group is not None
             self._facts, self._shardings = facts, self._shardings_of(params)
             # Torch's back end for dry runs sums nothing, so no roll call would ever add up.
-            self._is_divided = self.layout.is_divided and dist.get_backend() != "fake"
-            if self._is_divided:
+            self._has_other_ranks = (
+                bool(self.layout.meshes or self.layout.splits) and dist.get_backend() != "fake"
+            )
+            if self._has_other_ranks:
                 self.roll_call = RollCall(self.layout, device)
-        return self._is_divided
+        return self._has_other_ranks
 
     def raise_unread_refusal(self) -> None:
         if self.unread is not None and not core.is_capturing():

@@ -138,7 +138,7 @@ class Plan:
 
         if (starts_state := any(slot.pending for slot in active)) and core.is_capturing():
             raise RuntimeError("take one step before capturing a CUDA graph, or each replay would start anew")
-        undo = commit(work, active)
+        states, undo = list(work.states), commit(work, active)
         try:
             eager = self._build_buckets(work, slots)
             # A skipped step must not start any state, so only such a step waits for a flag on a device.
@@ -146,6 +146,7 @@ class Plan:
                 return True
         except Exception:
             undo()
+            work.states = states  # the ranks may start this step again
             raise
         undo()
         return False

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .engine import Options
+from .eligibility import row_obstacle
+from .engine import Fallbacks, Options
 from .lists import Columns, Function, KernelLists, Lists
 
 
@@ -22,6 +23,18 @@ def require_kernels(optimizer: Optimizer, options: Options | None) -> None:
         lists = KernelLists(type(optimizer).__name__, options)
         for device in {param.device for group in optimizer.param_groups for param in group["params"]}:
             lists.apply(_increment, [[torch.zeros(1, dtype=torch.float32, device=device)]])
+
+
+def require_layouts(optimizer: Optimizer, options: Options | None) -> None:
+    """Under `strict`, raises unless a kernel can walk each parameter with its gradient and state."""
+    if options is not None and options.strict:
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if param.grad is None:
+                continue
+            state = optimizer.state.get(param, {}).values()
+            buffers = (value for value in state if isinstance(value, Tensor) and value.shape == param.shape)
+            if reason := row_obstacle([param, param.grad, *buffers], options.backend):
+                Fallbacks(strict=True).report(f"{type(optimizer).__name__}: a tensor of the step", reason)
 
 
 class _FirstWrite(Exception):
