@@ -23,7 +23,7 @@ test: $(VENV)/.has-test $(VENV)/.has-others $(VENV)/.has-stacks $(VENV)/.has-plo
 check: $(VENV)/.has-test
 	$(BIN)/optim-compile check
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-test $(VENV)/.has-deepspeed
 	$(BIN)/python -m pytest -q -m slow
 
 # The oldest torch on the oldest Python, and the newest on a recent one.

@@ -1,13 +1,10 @@
-"""Run by test_distributed.py under torchrun. Each case runs on both ranks, beside one whole eager run."""
+"""Run by test_distributed.py. Each case runs on both ranks, beside one whole eager run."""
 
 import copy
-import json
 import math
 import sys
-import traceback
 import warnings
-from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import two_ranks as example
+from rank_cases import Cases, close, equal
 from support import Recipe, make_params, set_grads
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -27,16 +25,8 @@ from optim_compile.harness.launches import count_launches
 
 OPTIONS = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.8}
 NARROW = OPTIONS | {"state_dtype": torch.bfloat16}
-CASES = {}
-close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
-equal = partial(torch.testing.assert_close, rtol=0, atol=0)
-
-
-def case(*variants):
-    def register(function):
-        CASES.update({f"{function.__name__}[{v}]": partial(function, v) for v in variants})
-
-    return register
+CASES = Cases()
+case = CASES.register
 
 
 def weights(model):
@@ -151,8 +141,13 @@ SHAPES = [(5, 3), (1, 4), (4, 7), (6, 2), (3, 3)]
 PLACEMENTS = [Shard(0), Shard(0), Shard(1), Replicate(), None]
 
 
+@cache
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
 def placed(tensor, placement):
-    return tensor.clone() if placement is None else distribute_tensor(tensor.clone(), MESH, [placement])
+    return tensor.clone() if placement is None else distribute_tensor(tensor.clone(), mesh(), [placement])
 
 
 class Mixed:
@@ -232,7 +227,7 @@ def a_gradient_that_is_still_partial_is_not_taken_for_a_shard(_):
     param = Parameter(placed(torch.zeros(4), Replicate()))
     optimizer = oc.compile(torch.optim.SGD([param], lr=1.0), max_grad_norm=100.0)
     for placement, expected in ((Replicate(), -1.0), (Partial(), -3.0)):
-        param.grad = DTensor.from_local(torch.ones(4), MESH, [placement])
+        param.grad = DTensor.from_local(torch.ones(4), mesh(), [placement])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             optimizer.step()
@@ -266,14 +261,5 @@ def narrow_state_on_the_eager_path(_):
 
 
 if __name__ == "__main__":
-    FOLDER, outcomes = Path(sys.argv[1]), {}
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    MESH = init_device_mesh("cpu", (2,))
-    warnings.simplefilter("error", oc.FallbackWarning)
-    for name, run in CASES.items():
-        try:
-            outcomes[name] = run()
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-        (FOLDER / f"rank{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-    example.leave()
+    FOLDER = Path(sys.argv[1])
+    CASES.run_forked(FOLDER, ranks=2)
