@@ -35,6 +35,7 @@ def train(
         max_steps=steps,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=ACCUMULATION,
+        learning_rate=LR,
         weight_decay=0.1,
         max_grad_norm=0 if compiled else 1.0,  # the kernel clips instead
         logging_steps=1,
@@ -43,15 +44,14 @@ def train(
         disable_tqdm=True,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    # Given a class and not an instance, Trainer keeps weight decay off the biases and norms.
-    ours = oc.AdamW, {"lr": LR, "fused": True, "max_grad_norm": 1.0}
     trainer = Trainer(
         AutoModelForCausalLM.from_pretrained(MODEL),
         arguments,
         train_dataset=samples(steps * ACCUMULATION * batch, length),
-        optimizer_cls_and_kwargs=ours if compiled else (torch.optim.AdamW, {"lr": LR}),
         callbacks=[SaveAndStop(stop_at)],
     )
+    if compiled:  # Trainer builds the optimizer, so that all of its arguments apply
+        oc.compile(trainer.create_optimizer(), max_grad_norm=1.0)
     trainer.train(resume_from_checkpoint=resume)
     return trainer.model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

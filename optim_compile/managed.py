@@ -12,9 +12,10 @@ from typing_extensions import Unpack
 
 from . import zero
 from .adapters import core, distributed
+from .adapters.tracing import is_faking
 from .graph.declarations import is_whole_function
-from .options import checkpoints
-from .options.readings import count_of_skips, dtype_and_device
+from .options import blank_averages, checkpoints
+from .options.readings import dtype_and_device
 from .options.settings import NO_OPTIONS, OptionKeywords, StepOptions
 from .ranks.hidden_shards import refuse_hidden_shards
 from .ranks.team import Team
@@ -68,8 +69,14 @@ class ManagedStep(Optimizer):
         return self
 
     def __init__(self, params: Any, defaults: dict[str, Any], **options: Unpack[OptionKeywords]) -> None:
-        super().__init__(params, defaults)
+        self._past_namesakes().__init__(params, defaults)
         self._set_options(self._step_options.changed(options))
+
+    def _past_namesakes(self) -> Any:
+        """`super()`, less the `torch.optim` classes that ours derive from only to pass `isinstance`."""
+        later = type(self).__mro__[type(self).__mro__.index(ManagedStep) :]
+        namesakes = [cls for cls in later if Optimizer in cls.__bases__ and cls in vars(torch.optim).values()]
+        return super(namesakes[-1] if namesakes else ManagedStep, self)
 
     @classmethod
     def _adopt_step(cls, step: Callable[..., Any], written: Callable[..., Any]) -> None:
@@ -91,7 +98,7 @@ class ManagedStep(Optimizer):
 
     def _uses_kernels(self, compiled: bool) -> bool:
         is_asked = compiled or any(group.get("fused") for group in self.param_groups)
-        return is_asked and not self.defaults.get("differentiable")
+        return is_asked and not self.defaults.get("differentiable") and not is_faking()
 
     def _attach_runtime(self) -> None:
         from .adapters import dynamo
@@ -115,21 +122,38 @@ class ManagedStep(Optimizer):
         if options != NO_OPTIONS and getattr(self, "defaults", {}).get("differentiable"):
             raise ValueError(DIFFERENTIABLE_WITH_OPTIONS)
         self._refuse(options)
-        attributes = vars(self)
+        attributes, before = vars(self), self._step_options
+        checkpoints.refuse_cast_state(self, options, before)
         # Our own classes learn of ZeRO when it constructs them.
         is_foreign = not issubclass(getattr(self, "_uncompiled", ManagedStep), ManagedStep)
         if is_foreign and options.spans_parameters and not self._step_options.spans_parameters:
             zero.watch(self)
-        if options != self._step_options:
+        if options != before:
             attributes["_step_options"] = options
         if options.needs_norm and "grad_norm" not in attributes:
             dtype, device = dtype_and_device(self, "grad_norm")
             attributes["grad_norm"] = torch.zeros((), dtype=dtype, device=device)
         if options.skip_nonfinite and "skipped_steps" not in attributes:
-            attributes["skipped_steps"] = count_of_skips(self, 0)
+            checkpoints.load_skips(self, self.param_groups)  # torch may have loaded a count already
+        elif options.skip_nonfinite and not before.skip_nonfinite:
+            checkpoints.put_skips(self.param_groups, int(self.skipped_steps))
+        elif before.skip_nonfinite and not options.skip_nonfinite:
+            checkpoints.take_skips(self.param_groups)
+        self._configure(options, before)
+        if options.state_keys - before.state_keys:
+            self._reserve_state()
 
-    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
-        """The state that is not kept in its parameter's dtype."""
+    def _configure(self, options: StepOptions, before: StepOptions) -> None:
+        """Follows a change of the options."""
+
+    def _reserve_state(self) -> None:
+        """Adds what the options keep to state that exists, so that a checkpoint has a place to load it."""
+        if self._step_options.ema_decay is not None:
+            blank_averages.reserve_averages(self)
+            blank_averages.look_for_blanks(self)
+
+    def _take_buffers(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+        """Removes the buffers that are not kept in their parameter's dtype, and returns them in their own."""
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,12 +163,14 @@ class ManagedStep(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         was_fused = [group.get("fused") for group in vars(self).get("param_groups", ())]
-        super().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
+        self._past_namesakes().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
         # A checkpoint from another path must not silently turn our kernels off.
         if not hasattr(self, "_uncompiled") or issubclass(self._uncompiled, ManagedStep):
             for group in compress(self.param_groups, was_fused):
                 group.update({"fused": True} | ({"foreach": None} if "foreach" in group else {}))
         self._set_options(self._step_options)
+        if self._step_options.ema_decay is not None:
+            blank_averages.look_for_blanks(self)
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(checkpoints.save_skips, prepend=True):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rule import FLOAT16, Buffer, Counter, Group, Rule
+from .rule import Buffer, Counter, Group, Rule
 
 _FLOAT16_UNDERFLOW = 2.0**-25
 
@@ -65,9 +65,12 @@ def converted_state(rule: Rule, group: Group, param: Tensor, state: dict[str, An
         if isinstance(item, Counter):
             if item.saved_as_int and isinstance(value, (int, float)):
                 converted[item.key] = make_counter(item, value, param, group)
-        elif isinstance(value, Tensor) and (item.dtype or param.dtype in FLOAT16):
-            if value.dtype != item.dtype_for(param.dtype):
-                converted[item.key] = convert_buffer(item, state, param.dtype)
+        elif (
+            item.has_own_dtype(param)
+            and isinstance(value, Tensor)
+            and value.dtype != item.dtype_for(param.dtype)
+        ):
+            converted[item.key] = convert_buffer(item, state, param.dtype)
     return converted
 
 

@@ -49,6 +49,9 @@ class Buffer:
         *stack, height, width = param.shape
         return (*stack, height, 1) if self.per == "row" else (*stack, 1, width)
 
+    def has_own_dtype(self, param: Tensor) -> bool:
+        return self.dtype is not None or param.dtype in FLOAT16
+
     def dtype_for(self, param_dtype: torch.dtype) -> torch.dtype:
         if self.dtype is not None:
             return self.dtype(param_dtype)
@@ -142,7 +145,7 @@ class Variant:
 
 
 def is_on_host(value: Tensor) -> bool:
-    """Whether reading a tensor as a number is possible, and neither waits for a device nor cuts a gradient."""
+    """Whether a tensor can be read as a number, without waiting for a device or cutting a gradient."""
     return value.is_cpu and not value.requires_grad and not is_fake(value)
 
 

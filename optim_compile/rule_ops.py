@@ -23,7 +23,7 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     if is_number(chosen) and is_number(otherwise):
         return _either(condition, chosen, otherwise)
     if isinstance(condition, Scalar):
-        return torch.where(condition.truth(), chosen, otherwise)
+        return torch.where(condition.truth().held, chosen, otherwise)
     if _are_alike(chosen, otherwise):
         return (chosen if condition else otherwise).clone()
     device = (otherwise if is_number(chosen) else chosen).device

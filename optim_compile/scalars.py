@@ -30,7 +30,8 @@ def _kind_of(number: Any) -> type:
     return next(kind for kind in _KINDS if kind is float or isinstance(number, kind))
 
 
-def _as_real(number: Any) -> Held | float:
+def _as_real(number: Any) -> Held:
+    """A Python number stays one."""
     if not isinstance(number, Scalar):
         return float(number)
     if number.kind is not bool:
@@ -158,7 +159,7 @@ def _bitwise(op: Callable[..., Held]) -> Callable[[Any, Any], Scalar]:
 def _define(name: str, apply: Callable[[Any, Any], Scalar], is_reflected: bool = False) -> None:
     def method(self: Scalar, other: Any) -> Scalar:
         if not is_number(other):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return apply(as_python(other), self) if is_reflected else apply(self, as_python(other))
 
     setattr(Scalar, f"__r{name}__" if is_reflected else f"__{name}__", method)

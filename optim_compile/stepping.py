@@ -14,7 +14,7 @@ from .new_state import convert_buffer, late_state
 from .options.blank_averages import states_of
 from .options.checkpoints import saved_parameters
 from .options.settings import StepOptions
-from .rule import FLOAT16, Buffer, Counter, Rule
+from .rule import Buffer, Counter, Rule
 from .runtime.engine import Options
 from .runtime.rule_runtime import RuleRuntime
 
@@ -83,7 +83,7 @@ class RuleStep(ManagedStep):
             for item in self._runtime.rule.state
             if isinstance(item, Buffer)
             and isinstance(state.get(item.key), Tensor)
-            and (item.dtype or param.dtype in FLOAT16)
+            and item.has_own_dtype(param)
         }
         for key in buffers:
             del state[key]

@@ -7,8 +7,9 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from .options.pieces import GRAD_SQUARE
+from .adapters.tracing import is_set
 from .options.readings import record_norm
+from .rule import GRAD_SQUARE
 from .work import Work
 
 Part = float | Tensor  # a tensor if the host must not wait for it
@@ -64,6 +65,6 @@ def advance_clocks(work: Work) -> None:
             group[key] = group[key].to(group["params"][0].device)
         if isinstance(skipped, Tensor) and not group[key].is_cpu:
             group[key].add_((skipped == 0).reshape(()).to(group[key].device))
-        elif not skipped:
+        elif not is_set(skipped):
             with torch.no_grad():
                 group[key].add_(1)

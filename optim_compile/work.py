@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .adapters.tracing import is_set
 from .rule import Group, Rule, Variant
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Work:
     def must_skip(self, waits: bool = True) -> bool:
         """Unless it `waits`, a flag on a device counts as not set, and is left to the kernel."""
         flag = self.found_inf
-        return flag is not None and (waits or not isinstance(flag, Tensor) or flag.is_cpu) and bool(flag)
+        return (waits or not isinstance(flag, Tensor) or flag.is_cpu) and is_set(flag)
 
     def is_decided_alone(self) -> bool:
         """False if a total or another rank has yet to say whether the step is taken."""

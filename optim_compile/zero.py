@@ -34,9 +34,7 @@ def join(inner: Any, outer: Any) -> None:
     if outer is not None and "_peers" not in vars(inner):
         vars(inner)["_peers"] = Peers(outer)
         outer.register_state_dict_post_hook(lambda zero, saved: checkpoints.save_skips(zero.optim, saved))
-        outer.register_load_state_dict_post_hook(
-            lambda zero: checkpoints.load_skips(zero.optim, zero.param_groups)
-        )
+        outer.register_load_state_dict_post_hook(checkpoints.load_from_zero)
 
 
 # Optimizers that may turn out to be inside a ZeroRedundancyOptimizer, and the hook that will tell.

@@ -11,7 +11,8 @@ SINGLE_OPS = {
     "T": [
         "({T} + {T})", "({T} - {T})", "({T} * {T})", "({T} / ({T}.abs() + 1))", "(-{T})", "({D} - {T})",
         "({T} * {F})", "({F} * {T})", "({T} + {I})", "({T} * {B})", "{T}.clone()", "{T}.clamp(-1, 0.5)",
-        "oc.where({B}, {T}, {T})", "oc.where({B}, {F}, {T})", "oc.where({I}, {T}, {D})", "oc.where({M}, {T}, {T})",
+        "oc.where({B}, {T}, {T})", "oc.where({B}, {F}, {T})", "oc.where({I}, {T}, {D})",
+        "oc.where({M}, {T}, {T})", "({T} * ({B} + {B}))", "({T} - {F})", "{T}.abs()",
         "oc.where({M}, {T}, {F})", "oc.at_least({T}, {F})", "oc.at_most({T}, {T})", "{M}.to(grad.dtype)",
         "{T}.masked_fill({M}, {F})", "{T}.to(param.dtype)", "({T} - {T}.amax(-1, keepdim=True))",
     ],
@@ -21,8 +22,9 @@ SINGLE_OPS = {
         "oc.at_most({D}, {F})", "(0.5 ** ({B} + {B}))", "({F} % 0.75)", "({F} // -0.25 / 8)",
     ],
     "I": [
-        "({B} + {B})", "({B} - {B})", "(-{B})", "(+{B})", "({B} * {B})", "({I} + {B})", "(2 - {I})", "({I} % 3)",
-        "({I} % -2)", "({I} // 2)", "(5 % (abs({I}) + 1))", "(2 ** ({I} % 3))", "(~({B} + {B}))", "sum([{B}, {B}, {B}])",
+        "({B} + {B})", "({B} - {B})", "(-{B})", "(+{B})", "({B} * {B})", "({I} + {B})", "(2 - {I})",
+        "({I} % 3)", "({I} % -2)", "({I} // 2)", "(5 % (abs({I}) + 1))", "(2 ** ({I} % 3))",
+        "(~({B} + {B}))", "sum([{B}, {B}, {B}])",
     ],
     "B": [
         "({I} > 1)", "({I} == {I})", "({I} != 0)", "(2 <= {I})", "({F} < {K})", "({B} & {B})", "({B} | {B})",
@@ -42,9 +44,9 @@ ROUNDED_OPS = {
 STATEMENTS = [
     "{S} = {T}", "{S} = {V}", "{S} = {F}", "{S}, {S} = {V}, {V}", "state.a, state.b = state.b, state.a",
     "{S} = oc.where(state.is_new, {V}, {V})", "{L} = {T}", "{L} = {W}", "{L} = oc.where({B}, {V}, {V})",
-    "{W} += {T}", "{W} -= {T}", "{W} *= {F}", "{W}.copy_({T})", "{W}.mul_({D}).add_({T})", "{W}.clamp_(-2, 2)",
+    "{W} += {T}", "{W} -= {T}", "{W} *= {F}", "{W}.copy_({T})", "{W}.mul_({D}).add_({T})",
     "state.c = {I}", "state.d += {B}", "state.c, state.d = state.d, state.c", "earlier = state.step",
-    "state.step += 1", "h.beta *= 0.5",
+    "state.step += 1", "h.beta *= 0.5", "{W}.clamp_(-2, 2)",
 ]  # fmt: skip
 ROUNDED_STATEMENTS = ["{W}.lerp_({T}, {R})", "{W}.add_({T}, alpha={R})", "{W}.addcmul_({T}, {T}, value={R})"]
 

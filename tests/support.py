@@ -118,6 +118,26 @@ def assert_same(actual, expected, rtol=2e-5, atol=2e-6, **options):
     torch.testing.assert_close(snapshot(actual), snapshot(expected), rtol=rtol, atol=atol, **options)
 
 
+def widen_state(stock):
+    """Makes a stock optimizer of float16 parameters step as ours: in float32, and rounding the weights."""
+    step = stock.step
+
+    def widened_step():
+        params = [param for param in params_of(stock) if param.dtype == torch.float16]
+        for param in params:
+            grad, param.grad = param.grad, None
+            param.data = param.data.float()
+            param.grad = None if grad is None else grad.float()
+            stock.state[param].update(
+                {key: x.float() for key, x in stock.state[param].items() if torch.is_tensor(x)}
+            )
+        step()
+        for param in params:
+            param.grad, param.data = None, param.data.half()
+
+    stock.step = widened_step
+
+
 def step_checked(optimizer, path, step=None):
     """Steps, and checks that a kernel ran on the kernel paths and none on the others."""
     with count_launches() as launches:
@@ -192,6 +212,8 @@ class Recipe:
             state = self.optimizer.state.get(theirs, {})
             if self.decay and theirs in self.averages:
                 state = state | {"param_ema": self.averages[theirs]}
+            elif self.decay and state:  # Adagrad's exists from the start, and has a place for the average
+                state = state | {"param_ema": theirs.detach()}
             torch.testing.assert_close(
                 [mine, ours.state.get(mine, {})], [theirs, state], rtol=2e-5, atol=2e-6, check_device=False
             )

@@ -16,6 +16,7 @@ from support import (
     params_of,
     set_grads,
     step_checked,
+    widen_state,
     with_options,
 )
 from torch.nn import Parameter
@@ -48,6 +49,8 @@ def test_adafactor_matches_torch(config, path):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_adafactor_in_other_dtypes(dtype, path):
     pair = Pair("Adafactor", path, lambda device: make_params(SHAPES, dtype, device))
+    widen_state(pair.stock)
+    pair.stock.param_groups[0]["eps"] = (torch.finfo(dtype).eps, 1e-3)
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-12)
     pair.step(times=3, rtol=tolerance, atol=tolerance)
 

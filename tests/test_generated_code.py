@@ -104,10 +104,13 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
     ptx = binaries["element_loop_0"].asm["ptx"]
     assert not card or ".target sm_90" in ptx
 
-    per_thread = 2048 * dtype.itemsize // (16 * 32 * triton_backend.NUM_WARPS)
-    written = 1 + len(spec.variant.buffer_keys)
+    grad, *written = (
+        2048 * item.dtype.itemsize // (16 * 32 * triton_backend.NUM_WARPS)
+        for item in spec.inputs()
+        if item.domain
+    )
     loads, stores = (len(re.findall(rf"{op}\.global\S*\.(v4\.b32|v2\.b64)", ptx)) for op in ("ld", "st"))
-    assert (loads, stores) == ((written + 1) * per_thread, (written + spec.unscales) * per_thread)
+    assert (loads, stores) == (sum(written) + grad, sum(written) + grad * spec.unscales)
     assert not re.search(r"(div|sqrt)\.(full|approx)\S*f32", ptx)
 
 

@@ -174,7 +174,9 @@ def test_a_checkpoint_resumes_bit_for_bit(name, dtype, path):
     resumed = with_options(name, path, copies_of(first), {}, **EVERYTHING, rounding_seed=5)
     resumed.load_state_dict(saved(first))
     assert_same(resumed, first, rtol=0, atol=0, check_device=False)
-    assert resumed.skipped_steps.item() == 1 and "skipped_steps" not in resumed.param_groups[0]
+    assert (
+        resumed.skipped_steps.item() == 1 and resumed.param_groups[0].keys() == first.param_groups[0].keys()
+    )
     assert_same(train(resumed, path, range(3, 6)), train(first, path, range(3, 6)), rtol=0, atol=0)
 
 

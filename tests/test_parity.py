@@ -23,6 +23,7 @@ from support import (
     stateful,
     step_checked,
     takes,
+    widen_state,
 )
 
 import optim_compile as oc
@@ -108,6 +109,7 @@ def test_eager_half_precision_follows_torch(name, dtype, path):
         name, path, lambda _: make_params(dtype=dtype), **({"eps": 1e-3} if takes(name, "eps") else {})
     )
     pair.stock.param_groups[0]["foreach"] = path == "foreach"  # torch's two paths round differently
+    widen_state(pair.stock)
     pair.step(times=7, rtol=4 * torch.finfo(dtype).eps, atol=torch.finfo(dtype).eps)
 
 

@@ -77,7 +77,7 @@ def test_a_rule_sees_the_dtypes_that_torch_gives(dtype, path):
             (grad > 0).is_floating_point(),
             grad.is_sparse,
         )
-        return answers + [param.device.type == device_of(path), torch.zeros((), device=grad.device).itemsize]
+        return [*answers, param.device.type == device_of(path), torch.zeros((), device=grad.device).itemsize]
 
     seen = []
 

@@ -12,6 +12,7 @@ from support import (
     make_params,
     params_of,
     step_checked,
+    widen_state,
     with_options,
 )
 
@@ -77,6 +78,7 @@ def test_matches_torch(name, maximize, path):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_other_dtypes(dtype, path):
     ours, stock = pair_of("SparseAdam", path, dtype, eps=0.1)
+    widen_state(stock)
     for seed in range(2):
         step_both(ours, stock, path, seed, tolerance=max(8 * torch.finfo(dtype).eps, 1e-12))
 

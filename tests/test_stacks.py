@@ -351,13 +351,19 @@ class Steep(nn.Module):
         return {"loss": 100 * (self.norm(self.linear(x)) - x).square().mean()}
 
 
-def fit_trainer(transformers, folder, cls, keywords, **arguments):
+def trainer_inputs(transformers, folder, **arguments):
     arguments = transformers.TrainingArguments(
         folder, max_steps=3, use_cpu=True, save_strategy="no", report_to="none", **arguments
     )
-    model, data = Steep(), [{"x": row} for row in torch.randn(24, 4)]
+    rows = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+    return {"args": arguments, "train_dataset": [{"x": row} for row in rows]}
+
+
+def fit_trainer(transformers, folder, cls, keywords, **arguments):
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=data, optimizer_cls_and_kwargs=(cls, {"lr": 0.05} | keywords)
+        Steep(),
+        **trainer_inputs(transformers, folder, **arguments),
+        optimizer_cls_and_kwargs=(cls, {"lr": 0.05} | keywords),
     )
     trainer.train()
     return trainer
@@ -373,6 +379,27 @@ def test_trainer_keeps_its_decay_groups_with_our_class_and_options(transformers,
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
     average = oc.ema_state_dict(ours.optimizer, ours.model)["linear.weight"]
     assert_equal(average, ours.optimizer.state[ours.model.linear.weight]["param_ema"])
+
+
+@pytest.mark.parametrize("is_built_later", [False, True])
+def test_compiling_trainers_own_optimizer_keeps_every_argument(is_built_later, transformers, folder):
+    class Compiling(transformers.Trainer):
+        def create_optimizer(self, *args, **kwargs):
+            return oc.compile(super().create_optimizer(*args, **kwargs))
+
+    arguments = {"learning_rate": 0.03, "adam_beta1": 0.7, "adam_epsilon": 1e-2, "weight_decay": 0.5}
+    model = {"model_init": lambda: Steep()} if is_built_later else {"model": Steep()}
+    stock = transformers.Trainer(**model, **trainer_inputs(transformers, folder, **arguments))
+    stock.train()
+    if is_built_later:
+        ours = Compiling(**model, **trainer_inputs(transformers, folder, **arguments))
+    else:
+        ours = transformers.Trainer(Steep(), **trainer_inputs(transformers, folder, **arguments))
+        oc.compile(ours.create_optimizer())
+    with kernels(3 * 2):
+        ours.train()
+    assert [group["initial_lr"] for group in ours.optimizer.param_groups] == [0.03, 0.03]
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
 
 
 def test_trainer_clips_ahead_of_the_option_unless_told_not_to(transformers, folder):

@@ -27,9 +27,9 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
 
 
-def number_or_zero(value: Tensor | int | None) -> int:
-    """A count or a flag. A fake tensor has no value."""
-    return 0 if value is None or (isinstance(value, Tensor) and is_fake(value)) else int(value)
+def is_set(flag: Tensor | float | None) -> bool:
+    """A fake tensor has no value, and counts as not set."""
+    return flag is not None and not isinstance(flag, FakeTensor) and bool(flag)
 
 
 def is_view(tensor: Tensor) -> bool:

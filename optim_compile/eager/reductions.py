@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..generators import rewound
 from ..rule import Rule, Variant
 from ..slots import gather
 from ..work import Work
@@ -47,7 +48,9 @@ def _try(work: Work, variant: Variant, group: int) -> bool:
         grad_scale=None,
     )
     slots = gather(trial, [variant])
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _Watch() as watch:
+    cards = [] if device.type in ("cpu", "meta") else [device]
+    own_draws = torch.random.fork_rng(cards, device_type=device.type if cards else "cuda")
+    with torch.no_grad(), own_draws, rewound() as generators, _Watch() as watch, generators.watching():
         update_slots(trial, slots)
     return watch.has_seen_reduction
 

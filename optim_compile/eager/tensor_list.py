@@ -215,7 +215,7 @@ def _for_torch(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[An
 def _method(name: str) -> Callable[..., TensorList]:
     def method(*args: Any, **kwargs: Any) -> TensorList:
         (self, *operands), keywords = _for_torch(args, kwargs)
-        return self._call(name, *operands, **keywords)  # type: ignore[no-any-return]
+        return self._call(name, *operands, **keywords)
 
     return method
 

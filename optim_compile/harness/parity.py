@@ -67,7 +67,10 @@ def differences(
             continue
         is_half = dtype.itemsize == 2
         for name, value in actual.items():
-            if getattr(value, "dtype", None) != getattr(reference[name], "dtype", None):
+            dtypes = getattr(value, "dtype", None), getattr(reference[name], "dtype", None)
+            # A rule keeps the state of float16 parameters in float32, where torch lets it underflow.
+            is_widened = name.startswith("state") and dtypes == (torch.float32, torch.float16)
+            if dtypes[0] != dtypes[1] and not is_widened:
                 problems.append(f"{name} has another dtype than in {label}")
                 break
             error = relative_error(value, exact.get(name, reference[name]) if is_half else reference[name])

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 import numpy
+import torch
 from torch import Tensor
 
 from ..rule import Buffer, Counter, Elements, Hypers, Rule, State

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -84,10 +84,8 @@ class RuleOptimizer(RuleStep):
             device = group["params"][0].device if group["params"] else "cpu"
             group[key] = torch.as_tensor(group.get(key, 0), dtype=torch.float32, device=device).clone()
 
-    @cached_property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler leaves unscaling to us. It changes what trainers do, so only where torch has it too."""
-        return bool(self.defaults.get("fused"))
+    # GradScaler leaves unscaling to us. It changes what trainers do, so only where torch has it too.
+    _step_supports_amp_scaling = cast(bool, cached_property(lambda self: bool(self.defaults.get("fused"))))
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(_unfuse_complex_groups, prepend=True):

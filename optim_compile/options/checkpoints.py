@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.tracing import number_or_zero
+from ..adapters.tracing import is_fake
 from ..wrappers import unwrapped
-from .blank_averages import states_of
+from .blank_averages import look_for_blanks, states_of
 from .precision import at_least_float32
 from .readings import count_of_skips
 from .settings import EMA, NOISE_COUNTER, StepOptions
@@ -33,8 +33,9 @@ def take_skips(groups: list[dict[str, Any]]) -> int:
 def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
     optimizer = unwrapped(optimizer)  # Lightning's wrapper inherits `state_dict`, but not the options
     if optimizer._step_options.skip_nonfinite:
+        count = 0 if is_fake(optimizer.skipped_steps) else int(optimizer.skipped_steps)
         for groups in (optimizer.param_groups, state_dict["param_groups"]):
-            put_skips(groups, number_or_zero(optimizer.skipped_steps))
+            put_skips(groups, count)
 
 
 def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:
@@ -42,6 +43,12 @@ def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:
         count = take_skips(groups)
         put_skips(groups, count)
         optimizer.skipped_steps = count_of_skips(optimizer, count)
+
+
+def load_from_zero(outer: Any) -> None:
+    """ZeroRedundancyOptimizer loads its inner optimizer's state without telling it."""
+    load_skips(outer.optim, outer.param_groups)
+    look_for_blanks(outer.optim)
 
 
 def refuse_cast_state(optimizer: Optimizer, options: StepOptions, before: StepOptions) -> None:
@@ -52,8 +59,8 @@ def refuse_cast_state(optimizer: Optimizer, options: StepOptions, before: StepOp
             value = (state or {}).get(key)
             if isinstance(value, Tensor) and value.dtype.to_real().itemsize < dtype.itemsize:
                 raise ValueError(
-                    f"the state {key!r} has been cast to {value.dtype}, as torch's `load_state_dict` does, and "
-                    "has lost its precision. Call `compile` with your options on a new optimizer first, "
+                    f"the state {key!r} has been cast to {value.dtype}, as torch's `load_state_dict` "
+                    "does, and has lost precision. Call `compile` with your options on a new optimizer, "
                     "and then load the checkpoint into that."
                 )
 

@@ -32,7 +32,7 @@ def _widened(
     state: State,
     h: Hypers,
 ) -> Any:
-    wide, values = at_least_float32(state.param_dtype.to_real()), vars(state)
+    wide, values = at_least_float32(state.param_dtype.to_real()), state.__dict__
     for key in keys:
         if key in values:
             values[key] = values[key].to(wide)
@@ -81,7 +81,7 @@ def _rounding(
 ) -> None:
     """Rounds stochastically what is about to go back to bfloat16."""
     inner(param, grad, state, h)
-    values = vars(state)
+    values = state.__dict__
     count = values[NOISE_COUNTER] = values[NOISE_COUNTER] + 1
     counter = (
         count.held if isinstance(count, Scalar) else torch.tensor(count, dtype=torch.float64, device="cpu")
@@ -116,7 +116,8 @@ def _for_narrow_tensors(narrow_keys: tuple[str, ...], rule: Rule) -> Rule:
 
 def variant_for(group_variant: Variant, param: Tensor, state: dict[str, Any] | None) -> Variant:
     """The variant for one parameter, which computes in float32 if it is float16 or has bfloat16 moments."""
-    variant, narrow_keys = group_variant.for_parameter(param), ()
+    variant = group_variant.for_parameter(param)
+    narrow_keys: tuple[str, ...] = ()
     if param.dtype in FLOAT16:
         if variant.rule.name and not variant.buffers:
             return variant  # plain SGD is one op, which torch widens by itself

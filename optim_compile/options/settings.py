@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 import torch
 from torch.distributed import ProcessGroup
 
+from ..scalars import as_python
+
 # Keys that the options add to each parameter's state.
 EMA = "param_ema"
 NOISE_COUNTER = "rounding_counter"
@@ -68,7 +70,7 @@ class StepOptions:
             raise TypeError(
                 f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(known)}"
             )
-        options = replace(self, **keywords)
+        options = replace(self, **{name: as_python(value) for name, value in keywords.items()})
         return NO_OPTIONS if options == NO_OPTIONS else options
 
     @property
@@ -84,6 +86,12 @@ class StepOptions:
     def readings(self) -> tuple[str, ...]:
         """The attributes that a step sets on its optimizer."""
         return ("grad_norm",) * self.needs_norm + ("skipped_steps",) * self.skip_nonfinite
+
+    @property
+    def state_keys(self) -> set[str]:
+        """What they may add to a parameter's state."""
+        is_kept = {EMA: self.ema_decay is not None, NOISE_COUNTER: self.changes_storage}
+        return {key for key in is_kept if is_kept[key]}
 
     @property
     def changes_storage(self) -> bool:

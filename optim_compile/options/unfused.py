@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local, whole
+from ..adapters.tracing import is_set
 from ..ranks.agreement import Agreement, Needs, agreement_for
 from ..ranks.team import may_have_ranks
 from ..rule import CLIP_EPSILON
 from ..totals import Part
+from . import blank_averages
 from .pieces import at_least_float32, clip_factor, start_average
 from .readings import Flag, dtype_and_device, record_norm
 from .settings import EMA
@@ -84,9 +86,9 @@ class Admission:
             if not options.needs_norm:
                 return True
             skips = record_norm(optimizer, square**0.5, found_inf)
-            if options.skip_nonfinite and skips:
+            if options.skip_nonfinite and is_set(skips):
                 return False
-            if options.max_grad_norm is not None:
+            if options.max_grad_norm not in (None, math.inf):
                 factor = clip_factor(optimizer.grad_norm, options.max_grad_norm, CLIP_EPSILON)
                 for grad in (param.grad for param in _parameters(optimizer) if param.grad is not None):
                     grad.mul_(factor.to(grad.device))
@@ -129,6 +131,7 @@ def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
     started: dict[Tensor, Tensor] = {
         param: start_average(param) for param in params if EMA not in optimizer.state.get(param, ())
     }
+    is_dummy = blank_averages.before_step(optimizer, blank_averages.states_of(optimizer))
     result = step()
     if not vars(optimizer).get("found_inf"):
         with torch.no_grad():
@@ -137,4 +140,6 @@ def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
                 if EMA not in state:
                     state[EMA] = started[param] if param in started else start_average(param)
                 state[EMA].lerp_(param.to(state[EMA].dtype), 1 - decay)
+    if is_dummy:
+        blank_averages.after_dummy_step(optimizer)
     return result

@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..adapters import tracing
 from ..adapters.tracing import leaves, map_leaves
+from ..generators import trace_function
 from ..lowerings.program import LoweringError
 from ..rule_ops import mean_square, squared_norm
 from ..scalars import Scalar, is_number
-from .generators import DRAWS, trace_function
 
+DRAWS = "it draws random numbers"
 _HALF = (torch.bfloat16, torch.float16)
 _DTYPE_QUERIES = {"dtype", "itemsize", "element_size", "result_type"} | {
     f"is_{kind}" for kind in ("floating_point", "complex", "signed", "conj", "neg")

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..adapters import core
 from ..adapters.distributed import groups_of, is_dtensor, local
 from ..eager.slot_updates import announce, total_of_slots, update_slots
+from ..options.precision import variant_for
 from ..rule import Variant
 from ..slots import Slot, check, commit, gather, lacks_state
 from ..totals import Part, is_additive, share_of, take_totals
@@ -56,7 +57,7 @@ def _resting_slots(work: Work, variants: list[Variant], backend: str | None) -> 
         param, state = work.params[index], work.states[index]
         if work.grads[index] is not None or not param.requires_grad or torch.nn.parameter.is_lazy(param):
             continue
-        variant = variants[group].for_parameter(param)
+        variant = variant_for(variants[group], param, state)
         if lacks_state(variant, state) or id(state) in work.unstarted:
             continue
         slot = Slot(index, group, variant, param, param.detach(), state or {}, is_new=False)
@@ -97,7 +98,7 @@ class Plan:
         param, counters = slot.param, tuple(slot.state[key].dtype for key in slot.variant.counter_keys)
         backend = backend_for(param.device, self._backend)
         assert backend is not None
-        dtype = param.dtype if slot.variant.rule.can_adopt_state else param.dtype.to_real()
+        dtype = param.dtype if slot.variant.rule.tells_complex_from_real else param.dtype.to_real()
         shards = tuple(group.group_name for group in groups_of(param)) if is_dtensor(param) else None
         return KernelSpec(
             slot.variant, backend, param.device, dtype, counters, self._unscales, slot.grad.is_sparse, shards

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..eager.engine import EagerEngine
 from ..eager.reductions import reduces_tensors
+from ..options import blank_averages
 from ..options.ema import refuse_step_on_average
 from ..options.pieces import composed, shared_scalars
 from ..options.settings import StepOptions
@@ -37,6 +38,7 @@ class RuleRuntime(Runtime):
 
     def step(self, work: Work, uses_kernels: bool) -> None:
         optimizer: Any = work.optimizer
+        is_dummy = work.rule.finish and blank_averages.before_step(optimizer, zip(work.params, work.states))
         if may_have_ranks(optimizer):
             work.agreement = agreement_for(
                 optimizer, self._needs(work), work.owners, work.grads, work.found_inf
@@ -45,6 +47,8 @@ class RuleRuntime(Runtime):
             self._attempt(work, uses_kernels)
         else:
             work.agreement.run(lambda: self._attempt(work, uses_kernels))
+        if is_dummy:
+            blank_averages.after_dummy_step(optimizer)
 
     def _needs(self, work: Work) -> Needs:
         # The step itself will meet a bad hyperparameter again, at a point where it can tell the other ranks.

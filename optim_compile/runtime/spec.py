@@ -1,6 +1,6 @@
 """A rule's variant with the dtypes of one launch, and its program."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..adapters import core
+from ..generators import Watch, rewound
 from ..lowerings.program import Input, Kind, LoweringError, Program
 from ..polyfills.mode import PolyfillMode
 from ..rule import Variant
 from ..rule_state import store
 from ..scalars import Scalar, is_number
 from .backend import Kernel
-from .eager_semantics import EagerSemantics
-from .generators import NoDraws
+from .eager_semantics import DRAWS, EagerSemantics
 from .kernels import load_kernel, load_traced_kernel
 
 GRAD_POSITION = 0
@@ -65,29 +65,24 @@ class KernelSpec(NamedTuple):
         form = self.total, self.dtype, self.unscales, self.is_channels_last
         return self.variant.rule.name, self.variant.flags, self.inputs(), form
 
-    def _run(self, tensors: list[Tensor], draws: NoDraws) -> list[Tensor]:
+    def _run(self, tensors: list[Tensor], watch: Watch) -> list[Tensor]:
         variant, keys = self.variant, self.variant.state_keys
         grad, param, *rest = tensors
         *scalars, is_new, grad_scale = rest[len(keys) :]
         stored = dict(zip(keys, rest))
         values = stored | {key: Scalar(stored[key]) for key in variant.counter_keys}
-        state = variant.state(Scalar(is_new != 0, bool), self.dtype, values)
-        hypers = variant.hypers(scalars)
+        is_first = is_new != 0
+        state, hypers = variant.state(Scalar(is_first, bool), self.dtype, values), variant.hypers(scalars)
         if self.unscales:
             grad = grad / grad_scale if self.total else grad.div_(grad_scale)
-        dtypes = [
-            (x, item.dtype if item.domain else x.dtype)
-            for x, item in zip([grad, *tensors[1:]], self.inputs())
-        ]
-        dtypes.append((state.is_new.held, torch.bool))
-        # The package's own rules ask nothing of a tensor, and are more exact for rounding only once.
-        is_ours = variant.rule.name is not None
-        semantics = EagerSemantics(dtypes, self.device, self.is_sparse).applied()
-        with (
-            PolyfillMode(),
-            nullcontext() if is_ours else semantics,
-            nullcontext() if is_ours else draws.watched(),
-        ):
+        with PolyfillMode(), ExitStack() as guards:
+            # The package's own rules ask nothing of a tensor, and are more exact for rounding only once.
+            if variant.rule.name is None:
+                inputs = zip([grad, *tensors[1:]], self.inputs())
+                dtypes = [(x, item.dtype if item.domain else x.dtype) for x, item in inputs]
+                dtypes.append((is_first, torch.bool))
+                guards.enter_context(EagerSemantics(dtypes, self.device, self.is_sparse).applied())
+                guards.enter_context(watch.watching())
             if self.total:
                 total = variant.total(self.total, param, grad, state, hypers)
             else:
@@ -95,16 +90,17 @@ class KernelSpec(NamedTuple):
         if not self.total:
             store(state, stored)
             return tensors
-        if isinstance(total, Scalar):
-            total = total.held
+        total = total.held if isinstance(total, Scalar) else total
         return [*tensors, torch.full_like(is_new, total) if is_number(total) else total.double()]
 
     @core.never_traced
     def lower(self) -> Program:
         from ..lowerings.tracing import lower_update  # imports Inductor, which a warm start does without
 
-        with NoDraws() as draws:
-            program = lower_update(lambda tensors: self._run(tensors, draws), self.inputs())
+        with rewound() as watch:
+            program = lower_update(lambda tensors: self._run(tensors, watch), self.inputs())
+        if watch.has_drawn:
+            raise LoweringError(DRAWS)
         if self.total and program.stores:
             raise LoweringError(f"its total {self.total!r} writes to a tensor")
         if GRAD_POSITION in program.stores and not self.unscales:
@@ -131,7 +127,9 @@ def load_kernels(spec: KernelSpec) -> RuleKernels | str:
         source = spec._replace(total=name, shards=None)
         if rule.name:
             kernel = load_kernel(source, spec.backend, spec.device)
-        elif (kernel := rule.kernels.get(source)) is None:
+        elif source in rule.kernels:
+            kernel = rule.kernels[source]
+        else:
             kernel = rule.kernels[source] = load_traced_kernel(source, spec.backend, spec.device)
         if isinstance(kernel, str):
             return kernel

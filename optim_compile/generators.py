@@ -1,4 +1,4 @@
-"""Notices a random number that Python code draws while it is traced, and puts its generator back."""
+"""Notices a random number that Python code draws in a trace or a trial, and puts its generator back."""
 
 import gc
 import inspect
@@ -6,17 +6,14 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import torch
 from numpy.random import BitGenerator, RandomState
 
-from ..adapters.tracing import untraced
-from ..lowerings.program import LoweringError
-
-DRAWS = "it draws random numbers"
+from .adapters.tracing import untraced
 
 # How to read and how to set the state of each kind of generator.
 _STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -36,22 +33,28 @@ _OPAQUE = (FunctionType, GeneratorType, FrameType, CodeType, torch.Tensor, str, 
 _OWN_PACKAGES = ("torch", __name__.partition(".")[0])
 
 
-class _Watch:
-    """Saves the state of every generator that a frame can reach, before the frame runs."""
+class Watch:
+    """Saves the state of every generator that a frame can reach, before the frame runs.
+
+    Torch's global generator is not its concern: an op that draws from that says so in its tags.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
         self._namespaces: list[Any] = []  # modules and classes, which are followed only by name
         self._names: set[str] = set()
         self._saved: list[tuple[Any, type, Any]] = []
-        self.has_used_system_entropy = False
+        self.has_drawn = False
 
-    def on_call(self, frame: FrameType, event: str, argument: object) -> None:
+    def watching(self) -> AbstractContextManager[None]:
+        return trace_function(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES:
             return
         code, variables = frame.f_code, frame.f_locals
         if frame.f_globals is vars(random) and isinstance(variables.get("self"), random.SystemRandom):
-            self.has_used_system_entropy = True
+            self.has_drawn = True
         names = {*code.co_names, *(const for const in code.co_consts if isinstance(const, str))}
         found = [*variables.values(), *(frame.f_globals.get(name) for name in names)]
         found += (sys.modules.get(name) for name in names)  # the frame may import them itself
@@ -78,18 +81,15 @@ class _Watch:
                     try:
                         self._saved.append((thing, base, read(thing)))
                     except AttributeError:  # it is being constructed, and may seed itself
-                        self.has_used_system_entropy = True
+                        self.has_drawn = True
             things += kind, *gc.get_referents(thing)
 
-    def rewind(self) -> bool:
-        """Whether any generator had moved."""
-        has_moved = False
+    def rewind(self) -> None:
         for generator, kind, state in self._saved:
             read, restore = _STATES[kind]
             if pickle.dumps(read(generator)) != pickle.dumps(state):
                 restore(generator, state)
-                has_moved = True
-        return has_moved
+                self.has_drawn = True
 
 
 @contextmanager
@@ -103,19 +103,11 @@ def trace_function(function: Any) -> Iterator[None]:
         sys.settrace(before)
 
 
-class NoDraws:
-    """Raises on leaving if the code that ran in `watched` drew a random number.
-
-    Torch's own random ops are refused before they run, so they are not looked for here.
-    """
-
-    def __enter__(self) -> "NoDraws":
-        self._watch = _Watch()
-        return self
-
-    def watched(self) -> Any:
-        return trace_function(self._watch.on_call)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._watch.rewind() or self._watch.has_used_system_entropy:
-            raise LoweringError(DRAWS)
+@contextmanager
+def rewound() -> Iterator[Watch]:
+    """Undoes the draws of the code that runs inside the watch's `watching`."""
+    watch = Watch()
+    try:
+        yield watch
+    finally:
+        watch.rewind()
