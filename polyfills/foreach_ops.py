@@ -88,9 +88,9 @@ _FOR_ONE_TENSOR: dict[str, Callable[..., Tensor]] = {
     "lerp": tensor_ops.lerp,
     "pow": tensor_ops.tensor_to_scalar,
     "clamp_min": tensor_ops.clamp_min,
-    "maximum": tensor_ops.clamp_min,
+    "maximum": tensor_ops.maximum,
     "clamp_max": tensor_ops.clamp_max,
-    "minimum": tensor_ops.clamp_max,
+    "minimum": tensor_ops.minimum,
 }
 # Every argument of these is positional, `alpha` too.
 BY_NAME: dict[str, Callable[..., Any]] = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # A tensor, or anything else with its methods, operators and dtype.
 Operand = Any
@@ -12,6 +13,7 @@ Operand = Any
 Scalar = Any
 
 _BOOL, _INTEGER, _REAL, _COMPLEX = range(4)
+_TIE_PASSES_GRADIENT = torch.__version__ < "2.14.0.dev"  # This is so in `clamp` with a number.
 
 
 def _is_number(x: Operand) -> bool:
@@ -143,12 +145,49 @@ def lerp(input: Tensor, end: Tensor, weight: Scalar) -> Tensor:
     return _cast(torch.lerp(_cast(input, dtype), _cast(end, _widened(end.dtype)), weight), input.dtype)
 
 
+def _is_differentiated(x: Tensor) -> bool:
+    """Only then does a polyfill pay for getting its gradient right at ties and special values."""
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(x).tangent is not None
+
+
+def _bounded(op: Callable[[Tensor, Tensor], Tensor], input: Tensor, bound: Scalar) -> Tensor:
+    bound = as_tensor(bound).to(input.device)
+    if _is_differentiated(input):
+        bound = _cast(bound, input.dtype)  # A tie is judged in the tensor's dtype.
+    return with_scalar(op, input, bound)
+
+
+def _clamped(
+    op: Callable[[Tensor, Tensor], Tensor],
+    precedes: Callable[[Tensor, Tensor], Tensor],
+    input: Tensor,
+    bound: Scalar,
+) -> Tensor:
+    """ATen shares the gradient of a tie with a bound that is a tensor, but not with a number."""
+    result, bound = _bounded(op, input, bound), as_tensor(bound)
+    if not _is_differentiated(input) or bound.requires_grad:
+        return result
+    bound = bound.to(input.device, input.dtype)
+    passes = precedes(bound, input)
+    if _TIE_PASSES_GRADIENT:
+        passes = passes | (input == bound)
+    return torch.where(passes, input, result.detach())
+
+
 def clamp_min(input: Tensor, min: Scalar) -> Tensor:
-    return with_scalar(torch.clamp_min, input, as_tensor(min).to(input.device))
+    return _clamped(torch.clamp_min, torch.lt, input, min)
 
 
 def clamp_max(input: Tensor, max: Scalar) -> Tensor:
-    return with_scalar(torch.clamp_max, input, as_tensor(max).to(input.device))
+    return _clamped(torch.clamp_max, torch.gt, input, max)
+
+
+def maximum(input: Tensor, other: Scalar) -> Tensor:
+    return _bounded(torch.maximum, input, other)
+
+
+def minimum(input: Tensor, other: Scalar) -> Tensor:
+    return _bounded(torch.minimum, input, other)
 
 
 def clamp(input: Tensor, min: Scalar = None, max: Scalar = None) -> Tensor:
@@ -156,9 +195,26 @@ def clamp(input: Tensor, min: Scalar = None, max: Scalar = None) -> Tensor:
     return raised if max is None else clamp_max(raised, max)
 
 
+def _differentiable_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """ATen takes square roots both for the power and for its slope, which matters at -inf and at -0.
+
+    Each branch gets 1 where it is not chosen, because an infinite slope there would still give NaN.
+    """
+    if exponent.requires_grad:
+        return torch.pow(base, exponent)
+    is_root, is_inverse_root, is_lowest = exponent == 0.5, exponent == -0.5, base == -torch.inf
+    has_root_in_slope = is_root | ((exponent == 1.5) & is_lowest)
+    root = torch.where(has_root_in_slope, base, 1.0).sqrt()
+    sign = torch.where(is_inverse_root & (base == 0), torch.ones_like(base).copysign(base.detach()), 1.0)
+    power = torch.pow(torch.where(is_root, 1.0, base * sign), exponent) * sign
+    return torch.where(is_root, root, torch.where(is_inverse_root & is_lowest, torch.nan, power))
+
+
 def _tensor_to_scalar(base: Tensor, exponent: Tensor) -> Tensor:
     if not base.is_floating_point():
         return torch.pow(base, exponent)
+    if _is_differentiated(base):
+        return _differentiable_power(base, exponent)
     # ATen takes a square root for an exponent of 1/2 or -1/2, which differs at -inf and at -0.
     is_root = exponent.abs() == 0.5
     power = torch.pow(torch.where(is_root & (base == -torch.inf), torch.nan, base), exponent)

@@ -160,6 +160,32 @@ def test_gradients_through_a_lowered_op():
     assert counters["optim_compile"]["lowered _foreach_tanh.default"] == 1
 
 
+@pytest.mark.slow
+def test_gradients_of_lowered_ops_at_ties_and_bounds():
+    bounded = ("maximum", "minimum", "clamp_min", "clamp_max", "pow")
+    scalars = ([0.0, 1.0], [0.5, 2.0])
+    ops = [
+        *(lambda xs, ys, n=n, s=s: getattr(torch, f"_foreach_{n}")(xs, s) for n in bounded for s in scalars),
+        *(lambda xs, ys, order=order: torch._foreach_norm(xs, order) for order in (1, 2, 3, torch.inf)),
+        *(lambda xs, ys, n=n: getattr(torch, f"_foreach_{n}")(xs) for n in ("asin", "log", "frac", "floor")),
+        lambda xs, ys: torch._foreach_max(xs),
+        lambda xs, ys: torch._foreach_lerp(xs, ys, ys),
+        lambda xs, ys: torch._foreach_addcdiv(xs, ys, xs, [0.0, 2.0]),
+    ]
+
+    def run(leaves):
+        return [result for op, pair in zip(ops, leaves) for result in op(*pair)]
+
+    def gradients(function):
+        columns = [[-2.0, 0.0, 0.5, 1.0, 2.0, 2.0], [0.0] * 3], [[0.0, 0.5, 1.0, 1.0, 0.0, 2.0], [1.0] * 3]
+        leaves = [[[torch.tensor(x, requires_grad=True) for x in xs] for xs in columns] for _ in ops]
+        total = sum(result.sum() for result in function(leaves))
+        return torch.autograd.grad(total, tree_leaves(leaves), allow_unused=True, materialize_grads=True)
+
+    torch.testing.assert_close(gradients(torch.compile(run, fullgraph=True)), gradients(run), equal_nan=True)
+    assert counters["optim_compile"]["lowered _foreach_maximum.ScalarList"] == len(scalars)
+
+
 def test_a_list_stays_one_triton_launch():
     def run(xs, ys, s):
         torch._foreach_exp_(xs)

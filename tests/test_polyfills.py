@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 import optim_compile as oc
@@ -274,6 +275,81 @@ def test_gradients_flow_through_the_polyfills(graphs, installed):
     for s in (0.3, 0.7, 0.5, 2.0):
         expected = torch.autograd.grad(run(*inputs, s), inputs)
         torch.testing.assert_close(torch.autograd.grad(compiled(*inputs, s), inputs), expected)
+    assert graphs() == 2
+
+
+EDGES = torch.tensor([-INF, -2.0, -1.25, -0.5, -0.0, 0.0, 0.3, 0.5, 1.0, 1.5, 2.0, INF, NAN])
+
+
+def gradients_of(run, calls, dtype, scalar):
+    """Each call has operands of its own, in which every two of the edge values meet."""
+    x, y = torch.meshgrid(EDGES.to(dtype), EDGES.to(dtype), indexing="ij")
+    leaves = [[t.clone().requires_grad_() for t in (x, x.flip(0), y, y.flip(1))] for _ in calls]
+    outputs = run(leaves, scalar)
+    weights = [torch.linspace(0.5, 2, t.numel(), dtype=t.dtype).view(t.shape) for t in outputs]
+    inputs = tree_leaves(leaves) + [scalar] * getattr(scalar, "requires_grad", False)
+    found = torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)
+    return [t.detach() for t in outputs], found
+
+
+def differentiable_function_of(calls):
+    lines = ["def run(leaves, s):", " out = []"]
+    for number, call in enumerate(calls):
+        lines += [f" x, w, y, z = [t.clone() for t in leaves[{number}]]", f" result = {call}"]
+        lines += [" out += [result] if isinstance(result, torch.Tensor) else result"]
+    namespace = {"torch": torch}
+    exec("\n".join([*lines, " return out"]), namespace)
+    return namespace["run"]
+
+
+def eager_differentiates(call, scalar):
+    try:
+        gradients_of(differentiable_function_of([call]), [call], torch.float32, scalar)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def gradient_cases():
+    bounds = ["x.clamp(-s, s)", "x.clamp_(s, 1.5)", "x.clamp_min(s)", "x.clamp_max_(s)", "x ** s", "s ** x"]
+    bounds += [f"torch._foreach_{name}([x, w], s)" for name in ("maximum", "minimum", "clamp_min_", "pow")]
+    yield pytest.param(bounds, torch.float32, "float", "aot_eager", id="bounds")
+    yield pytest.param(bounds[:3], torch.bfloat16, "float", "aot_eager", id="bounds-bfloat16")
+    yield pytest.param(bounds[:3], torch.bfloat16, "float", "inductor", id="half", marks=pytest.mark.slow)
+    for backend in ("aot_eager", "inductor"):
+        for scalar in (*SCALARS, "leaf"):
+            for name, calls in CALLS.items():
+                if scalar != "leaf" or name in ("_foreach_add", "_foreach_mul", "_foreach_div"):
+                    label = f"{name}-{scalar}-{backend}"
+                    yield pytest.param(
+                        calls, torch.float32, scalar, backend, id=label, marks=pytest.mark.slow
+                    )
+
+
+@pytest.mark.parametrize(("calls", "dtype", "scalar", "backend"), list(gradient_cases()))
+def test_gradients_at_ties_and_bounds_are_eagers(calls, dtype, scalar, backend, graphs, installed):
+    wrap = SCALARS.get(scalar, lambda value: torch.tensor(value, requires_grad=True))
+    calls = [call for call in calls if eager_differentiates(call, wrap(0.3))]
+    assert calls
+    run = differentiable_function_of(calls)
+    compiled = torch.compile(run, fullgraph=True, backend=backend)
+    # Dynamo's first graph takes a float for a constant, and so has none of the polyfills.
+    if scalar == "float":
+        gradients_of(torch.compile(run, fullgraph=True, backend="eager"), calls, dtype, 0.1)
+    for value in (*VALUES, 1.5, -1.0, -2.0, 3.0):
+        actual, expected = (gradients_of(f, calls, dtype, wrap(value)) for f in (compiled, run))
+        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m, s=value: f"at s={s}: {m}")
+    assert graphs() == 1 + (scalar == "float")
+
+
+def test_forward_derivatives_at_a_tie(graphs, installed):
+    def run(x, bound):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x, x + 1).clamp(min=bound)).tangent
+
+    compiled, x = torch.compile(run, fullgraph=True, backend="aot_eager"), torch.tensor([0.5, 1.0, 2.0])
+    for bound in x.tolist():
+        torch.testing.assert_close(compiled(x, bound), run(x, bound))
     assert graphs() == 2
 
 
