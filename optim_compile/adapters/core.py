@@ -3,8 +3,9 @@
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,6 +53,14 @@ def has_plain_storage(tensor: Tensor) -> bool:
     )
 
 
+def is_ordinary_tensor(value: Any) -> TypeGuard[Tensor]:
+    """A quick test that passes the usual tensors, and none that has no storage to ask about."""
+    is_exact = type(value) is Tensor or type(value) is torch.nn.Parameter
+    return (
+        is_exact and (value.is_cpu or value.is_cuda) and torch._C._has_storage(value) and not value.is_nested
+    )
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor that need not be coalesced."""
     return tensor._indices(), tensor._values()
@@ -94,12 +103,13 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 def without_hooks(step: Any) -> Any:
     """A class's `step` as it was written, before torch wrapped it to run hooks."""
-    while getattr(step, "__code__", None) is _HOOK_WRAPPER:
-        step = step.__wrapped__
+    while type(step) is FunctionType and step.__code__ is _HOOK_WRAPPER:  # A proxy has that code too.
+        step = step.__wrapped__  # type: ignore[attr-defined]
     return step
 
 
 _step_codes: list[CodeType] = []
+_step_numbers = count()
 
 
 def copy_of_step(step: Any, cls: type) -> Any:
@@ -108,8 +118,9 @@ def copy_of_step(step: Any, cls: type) -> Any:
     Dynamo cannot trace a scheduler's wrapper. It also counts recompiles for each code object, so
     classes that shared one would reach its limit together.
     """
-    _step_codes.append(step.__code__.replace(co_name=f"{cls.__name__}_step_{len(_step_codes)}"))
-    own: Any = FunctionType(_step_codes[-1], step.__globals__, "step")
+    code = step.__code__.replace(co_name=f"{cls.__name__}_step_{next(_step_numbers)}")
+    _step_codes.append(code)
+    own: Any = FunctionType(code, step.__globals__, "step")
     own.__qualname__, own.__doc__ = f"{cls.__qualname__}.step", step.__doc__
     own.hooked = own._wrapped_by_lr_sched = True
     return own

@@ -15,9 +15,9 @@ from ..adapters import core
 from ..adapters.distributed import is_dtensor
 from ..new_state import initial_state, late_state
 from ..runtime.handle import optimizer_of
-from ..runtime.memory import has_address
 from ..slots import lacks_state
 from ..work import Work
+from .aliases import guard_aliases, storage_of
 
 if TYPE_CHECKING:
     from ..adapters.dynamo import Trace
@@ -48,19 +48,15 @@ def _has_new_settings(trace: "Trace", group: dict[str, Any]) -> bool:
     )
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if has_address(tensor) and tensor.numel() else id(tensor)
-
-
 def _touched_state(trace: "Trace", work: Work) -> set[int]:
-    inputs = set(map(_storage, trace.input_tensors()))
+    inputs = set(map(storage_of, trace.input_nodes().values()))
     return {
         index
         for index, state in enumerate(work.states)
         if state is not None
         and (
             trace.has_read(state)
-            or any(_storage(v) in inputs for v in state.values() if isinstance(v, Tensor))
+            or any(storage_of(v) in inputs for v in state.values() if isinstance(v, Tensor))
         )
     }
 
@@ -109,6 +105,7 @@ def has_dtensors(handle: Tensor) -> bool:
 def needs_arguments(handle: Tensor) -> bool:
     """False if the step is all that the graph does, and no held-back write concerns it."""
     trace, work, needs = _begin(handle)
+    guard_aliases(trace, handle)
     own_ops = 1 + len(optimizer_of(handle)._runtime.readings)
     if (
         needs.arguments
