@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..adapters import core, dynamo
 from ..errors import FallbackError, FallbackWarning
 from ..polyfills.dynamo_adapter import scalar_maths
+from ..runtime.addresses import freed_error
 from ..runtime.engine import Options
 from ..runtime.handle import Runtime
 from ..runtime.observing import OBSERVER
@@ -82,7 +83,7 @@ class TracingEngine(Runtime):
     def __init__(self, optimizer: Optimizer, step: Callable[..., Any], options: Options) -> None:
         super().__init__(optimizer)
         self._step, self._name, self._options = step, type(optimizer).__name__, options
-        self._compiled = dynamo.compile_whole(_call_step, self._backend)
+        self._compiled = dynamo.compile_whole(_call_step, self._backend, scalar_maths)
         self.graphs = 0
         self.reason: str | None = None  # why some or all of the step runs eagerly
         self.first_break: dynamo.Break | None = None
@@ -110,12 +111,17 @@ class TracingEngine(Runtime):
         def run(*inputs: Any) -> Any:
             is_reused = bool(runners)
             if not is_reused:  # here, and not while Dynamo's tracing modes are on
-                runners.append(GraphRunner(module, inputs, self._options.backend))
+                with dynamo.compile_lock:
+                    runners.append(GraphRunner(module, inputs, self._options.backend))
             runner = runners[0]
             self._has_kernels = self._has_kernels or runner.has_kernels
-            can_launch = runner.can_launch(inputs)
+            addresses = runner.addresses_of(inputs)
+            if addresses is None and not dynamo.resizes_storage(module.graph):
+                self._start()  # The eager step must not be tried, since it would read that memory.
+                raise freed_error(self._name)
+            can_launch = addresses is not None and runner.can_launch(addresses)
             if not can_launch:
-                self._report("the step", "its tensors share memory")
+                self._report("the step", "its tensors share memory" if addresses else "it allocates storage")
             elif runner.obstacle and runner.obstacle != self.reason:
                 self._report("part of the step" if runner.has_kernels else "the step", runner.obstacle)
             # Settled, with nothing to fuse: the step as written is quicker than its graph.
@@ -154,7 +160,7 @@ class TracingEngine(Runtime):
 
         self._has_started, state = False, getattr(optimizer, "state", {})
         try:
-            with scalar_maths(), dynamo.indexed_keys(state) if len(state) > _LONG_STATE else nullcontext():
+            with dynamo.indexed_keys(state) if len(state) > _LONG_STATE else nullcontext():
                 return self._compiled(self._step, optimizer, args, kwargs)
         except (FallbackError, FallbackWarning):
             raise

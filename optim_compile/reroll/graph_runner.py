@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from ..adapters import core, dynamo
 from ..runtime import memory
+from ..runtime.addresses import addresses_of
 from ..runtime.kernels import backend_for, load_kernel
 from ..runtime.pointer_table import PointerTable
 from .body import Body, body_of
@@ -93,7 +94,7 @@ class GraphRunner:
             self._fused = [strand for strand in strands if not strand.obstacle]
             self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.touches_memory), None)
         placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]
-        self._overlap = memory.OverlapCheck(inputs, {i: cells[i].is_written for i in placed if self._groups})
+        self._overlap = memory.OverlapCheck(inputs, {i: cells[i].is_written for i in placed})
         self._integers = {
             index: node
             for index, node in enumerate(placeholders)
@@ -105,9 +106,13 @@ class GraphRunner:
     def has_kernels(self) -> bool:
         return bool(self._groups)
 
-    def can_launch(self, inputs: Sequence[Any]) -> bool:
-        """Dynamo's guards cover all but addresses. Strands are independent only if no two inputs overlap."""
-        return self._overlap.passes(inputs)
+    def addresses_of(self, inputs: Sequence[Any]) -> Sequence[int] | None:
+        """Dynamo's guards cover all but these. None if the storage of an input is gone."""
+        return addresses_of(map(inputs.__getitem__, self._overlap.indices))
+
+    def can_launch(self, addresses: Sequence[int]) -> bool:
+        """Strands are independent only if no two inputs overlap."""
+        return not self._groups or self._overlap.passes(addresses)
 
     def run(self, inputs: Sequence[Any], launches_kernels: bool, on_start: Callable[[], None]) -> Any:
         # Every parameter has its own step count, but they mostly agree; then the maths is done once.

@@ -15,11 +15,10 @@ from ..slots import Slot
 from ..totals import Part
 from ..work import Selection, Work
 from . import memory
+from .addresses import addresses_of
 from .backend import Kernel
 from .pointer_table import PointerTable
 from .spec import GRAD_POSITION, KernelSpec, RuleKernels
-
-_address_of = Tensor.data_ptr
 
 
 class Members:
@@ -28,7 +27,7 @@ class Members:
     def __init__(self, spec: KernelSpec, slots: Sequence[Slot], work: Work) -> None:
         self.selection = Selection([slot.index for slot in slots], spec.variant.state_keys)
         written, _ = self.operands(work)
-        self._guard, self.addresses = core.metadata_guard(written), list(map(_address_of, written))
+        self._guard, self.addresses = core.metadata_guard(written), array("q", map(Tensor.data_ptr, written))
         self.groups = [slot.group for slot in slots]
         # New state reads the second half of the scalar rows, for its first step only.
         self.first_rows = [slot.group + len(work.groups) * slot.is_new for slot in slots]
@@ -46,9 +45,9 @@ class Members:
         return kernel.shape_of(param)
 
     def written(self, work: Work) -> list[Tensor]:
-        """Column after column. Empty if any has changed or moved."""
+        """Column after column. Empty if any has changed, moved or lost its storage."""
         written, others = self.operands(work)
-        is_same = written and self._guard(*written) and list(map(_address_of, written)) == self.addresses
+        is_same = written and self._guard(*written) and addresses_of(written) == self.addresses
         return (written + others if others else written) if is_same else []
 
 
@@ -75,7 +74,7 @@ class Bucket:
         self._totals = {name: k.bind(self._table.words, shapes_for(k)) for name, k in kernels.totals.items()}
 
         self._present: list[bool] | None = None  # None when every gradient is there
-        self._grad_addresses: list[int] = []
+        self._grad_addresses = array("q")
         self._to_bump: list[Tensor] = []
         present = [work.grads[slot.index] is not None for slot in slots]
         self._accept(written, grads, None if all(present) else present, None)
@@ -101,17 +100,17 @@ class Bucket:
         present: list[bool] | None,
         written_memory: memory.WrittenMemory | None,
     ) -> bool:
-        addresses = list(map(_address_of, grads))
+        if (addresses := addresses_of(grads)) is None:
+            return False
         if self._unscales:
             written += grads
         if present is not None:
-            addresses = [at if there else memory.NOWHERE for at, there in zip(addresses, present)]
+            addresses = array("q", [at if there else memory.NOWHERE for at, there in zip(addresses, present)])
             written = list(compress(written, present * (len(written) // self._rows)))
         if addresses != self._grad_addresses:
-            words = array("q", addresses)
-            if written_memory is not None and not written_memory.avoids(words, self._grad_sizes):
+            if written_memory is not None and not written_memory.avoids(addresses, self._grad_sizes):
                 return False
-            self._table.point_at(words, GRAD_POSITION)
+            self._table.point_at(addresses, GRAD_POSITION)
             self._grad_addresses = addresses
         if present != self._present:
             numels = zip(self._table.numels, present or [True] * self._rows)

@@ -21,6 +21,7 @@ from ..errors import KernelUnavailable
 from ..lowerings import cpp, cpp_layout
 from ..lowerings.stages import Schedule
 from ..lowerings.table import Shape
+from . import thread_pool
 from .backend import ALL_STAGES, LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
 from .cache import Manifest, fetch
 
@@ -68,10 +69,17 @@ def _compile(source: str, artifact: Path) -> Manifest:
     return {}
 
 
-def library_of(source: str) -> ctypes.CDLL:
+def build_library(source: str) -> Path:
     """For code that is no kernel."""
-    name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + SUFFIX
-    return ctypes.CDLL(str(fetch(name, partial(_compile, source))[0]))
+    from ..adapters.dynamo import compile_lock
+
+    name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + ".library"
+    with compile_lock:
+        return fetch(name, partial(_compile, source))[0]
+
+
+def library_of(source: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build_library(source)))
 
 
 def build(schedule: Schedule, artifact: Path) -> Manifest:
@@ -95,6 +103,7 @@ class _Launcher:
         slots, scratch = numpy.zeros((manifest["slots"], rows)), numpy.empty(words + 8)
         starts = array("q", [0]) * (rows + 1)
         self._slots, self._memory = slots, (table, shape_table, scratch, starts)
+        self._is_small = thread_pool.needs_no_threads(shapes)
         addresses = (
             *(words.buffer_info()[0] for words in (table, shape_table)),
             slots.ctypes.data,
@@ -113,7 +122,8 @@ class _Launcher:
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
         if found_inf is None or not found_inf:
-            profiled(_RANGE, self._function, array("d", scalars).tobytes(), torch.get_num_threads(), stage)
+            threads = thread_pool.thread_count(self._is_small)
+            profiled(_RANGE, self._function, array("d", scalars).tobytes(), threads, stage)
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:

@@ -13,6 +13,7 @@ from ..adapters import core
 from ..lowerings.program import Input, Kind, Program
 from ..polyfills.mode import PolyfillMode
 from . import memory
+from .addresses import addresses_of, freed_error, refuse_freed
 from .backend import Kernel
 from .eligibility import OVERLAP, row_obstacle
 from .engine import Fallbacks, Options
@@ -112,6 +113,9 @@ class _Call:
         )
         is_written = {index: index in written or index % len(columns[0]) in self.eager for index in placed}
         self.overlap, self.guard = memory.OverlapCheck(tensors, is_written), core.metadata_guard(tensors)
+        # Each launch's operands, by their place among the addresses. An empty one takes a null at the end.
+        places = {index: place for place, index in enumerate(self.overlap.indices)}
+        self.places = [[places.get(index, -1) for index in launch.operands] for launch in self.launches]
 
 
 class KernelLists:
@@ -128,8 +132,11 @@ class KernelLists:
             if call.guard(*tensors):
                 break
         else:
+            refuse_freed(self._name, tensors)
             calls.appendleft(call := _Call(function, columns, scalars, self._backend))
-        eager = call.eager if call.overlap.passes(tensors) else dict.fromkeys(range(count), OVERLAP)
+        if (starts := addresses_of(map(tensors.__getitem__, call.overlap.indices))) is None:
+            raise freed_error(self._name)
+        eager = call.eager if call.overlap.passes(starts) else dict.fromkeys(range(count), OVERLAP)
         for reason in eager.values():
             self.fallbacks.report(f"{self._name}: a tensor of the step", reason)
         if len(eager) == count:
@@ -139,10 +146,11 @@ class KernelLists:
         for row in eager:
             one_row = [[column[row]] for column in columns]
             parts.append(([row], EagerLists().apply(function, one_row, _scalars_of(row, scalars))))
+        starts.append(0)
         if call.has_own_scalars:
             scalars = [value for row in range(count) for value in _scalars_of(row, scalars)]
-        for launch in call.launches:
-            launch.table.point_at(map(Tensor.data_ptr, map(tensors.__getitem__, launch.operands)))
+        for launch, places in zip(call.launches, call.places):
+            launch.table.point_at(map(starts.__getitem__, places))
             core.bump_versions(list(map(tensors.__getitem__, launch.written)))
             launch.launcher(scalars, None)
             parts.append((launch.rows, launch.launcher.slots[: launch.result_count]))

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from ..adapters import core
 
-# Addresses below this are offsets into a storage that was freed.
-NULL_PAGE = 4096
 _END_OF_MEMORY = (1 << 63) - 1
 _MANY = 48  # from here on NumPy is quicker than a search for each
 NOWHERE = 1 << 62  # stands for a missing gradient: it overlaps nothing
@@ -93,7 +91,7 @@ class WrittenMemory:
     """What a step writes. Gradients move between steps, and are checked against it each time."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._edges = [0, NULL_PAGE]
+        self._edges: list[int] = []
         for end, run in _clusters(spans):
             self._edges += run[0].start, end
         # For each position among the edges, how far a range that starts there may reach.
@@ -101,7 +99,7 @@ class WrittenMemory:
 
     @cached_property
     def _arrays(self) -> tuple[Any, Any]:
-        return numpy.array(self._edges), numpy.array(self._reach)
+        return numpy.array(self._edges, numpy.int64), numpy.array(self._reach)
 
     def avoids(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
         if len(starts) >= _MANY:
@@ -120,17 +118,16 @@ class OverlapCheck:
     """For tensors of fixed sizes, any of which may move between calls."""
 
     def __init__(self, inputs: Sequence[Any], is_written: dict[int, bool]) -> None:
-        self._indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
+        # The positions of the inputs that it compares, with the written ones first.
+        self.indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
         self._written_count = sum(is_written.values())
-        self._extents = [byte_extent(inputs[index]) for index in self._indices]
-        self._last_written: list[int] | None = None
+        self._extents = [byte_extent(inputs[index]) for index in self.indices]
+        self._last_written: Sequence[int] | None = None
         self._memory: WrittenMemory | None = None
 
-    def passes(self, inputs: Sequence[Any]) -> bool:
-        starts, count = (
-            list(map(Tensor.data_ptr, map(inputs.__getitem__, self._indices))),
-            self._written_count,
-        )
+    def passes(self, starts: Sequence[int]) -> bool:
+        """`starts` are the addresses of the inputs at `indices`."""
+        count = self._written_count
         written = starts[:count]
         if written == self._last_written:  # as usual only the gradients have moved, which saves two sorts
             if self._memory is None:
@@ -138,8 +135,8 @@ class OverlapCheck:
                 self._memory = WrittenMemory(Span(at, at + size, 0, True) for at, size in ranges)
             return self._memory.avoids(starts[count:], self._extents[count:])
         ends = sorted(map(add, starts, self._extents))
-        is_apart = all(map(le, [NULL_PAGE, *ends], sorted(starts)))
-        if not is_apart and min(starts) >= NULL_PAGE:  # what is only read may overlap
+        is_apart = all(map(le, [0, *ends], sorted(starts)))
+        if not is_apart:  # what is only read may overlap
             numbered = enumerate(zip(starts, self._extents))
             is_apart = not overlapping_owners(Span(at, at + size, 0, n < count) for n, (at, size) in numbered)
         self._last_written, self._memory = written if is_apart else None, None

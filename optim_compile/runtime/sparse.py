@@ -49,7 +49,9 @@ class _Gradient:
         if self._kind_of(grad) != self._kind:
             return None
         indices, values = core.sparse_parts(grad)
-        if values.is_neg() or not memory.fits_storage(values) or not memory.fits_storage(indices):
+        if not memory.fits_storage(values) or not memory.fits_storage(indices):
+            raise RuntimeError(f"the storage of the sparse gradient of {work.describe(self.index)} was freed")
+        if values.is_neg():
             return None
         if values.shape[0] != indices.shape[1] or values.numel() != values.shape[0] * self.empty.width:
             raise RuntimeError(f"the sparse gradient of {work.describe(self.index)} is malformed")
@@ -71,8 +73,7 @@ class SparseBucket:
         self._launchers: dict[str | None, Launcher] = {}
         self._entries: list[Any] = []  # kept alive until the launch
         self._to_bump: list[Tensor] = []
-        if not self.refresh(work, None):
-            raise RuntimeError("the indices of a sparse gradient were freed")
+        self.refresh(work, None)
 
     def _bind(self, shapes: list[Shape]) -> None:
         """Anew whenever a gradient has another number of entries."""
