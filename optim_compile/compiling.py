@@ -1,6 +1,7 @@
 """`compile`: turns an optimizer's step into a kernel, in place."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, TypeVar
@@ -11,6 +12,7 @@ from typing_extensions import Unpack
 
 from . import optimizers
 from .adapters import core
+from .adapters.stock_steps import StepCode
 from .errors import FallbackError, FallbackWarning
 from .managed import ManagedStep
 from .options.settings import NO_OPTIONS, OptionKeywords
@@ -31,18 +33,25 @@ _COUNTERPARTS: dict[type, Any] = {
 }
 
 
-def _counterpart(cls: type[Optimizer]) -> Any:
-    """Our class that does exactly what this one's step does, if we have one."""
-    stock: Any = next((base for base in cls.__mro__ if base in _COUNTERPARTS), None)
-    if stock is None or core.without_hooks(cls.step) is not core.without_hooks(stock.step):
-        return None
-    # The private methods that a stock step calls are part of it.
-    helpers = (name for name in dir(stock) if name.startswith("_") and not hasattr(Optimizer, name))
-    return _COUNTERPARTS[stock] if all(getattr(cls, n) is getattr(stock, n) for n in helpers) else None
+_step_codes: dict[type[Optimizer], StepCode] = {}
+
+
+def _implementation(cls: type[Optimizer], attributes: Iterable[str] = ()) -> Any:
+    """Our class that does exactly what this one's step does now, or else that step itself.
+
+    `attributes` are those of an instance, where a helper of the step can be replaced too.
+    """
+    code = _step_codes.get(cls)
+    if code is None or not code.is_current():
+        stock = next((base for base in cls.__mro__ if base in _COUNTERPARTS), None)
+        code = _step_codes[cls] = StepCode(cls, stock)
+    if code.stock and code.is_stock and code.helpers.isdisjoint(attributes):
+        return _COUNTERPARTS[code.stock]
+    return core.without_hooks(code.step)
 
 
 def rule_of(cls: type[Optimizer]) -> Rule | None:
-    return getattr(cls if issubclass(cls, RuleStep) else _counterpart(cls), "rule", None)
+    return getattr(cls if issubclass(cls, RuleStep) else _implementation(cls), "rule", None)
 
 
 def _blank(base: type, options: Options) -> Optimizer:
@@ -51,8 +60,33 @@ def _blank(base: type, options: Options) -> Optimizer:
     return cls.__new__(cls)
 
 
+def _compiled_class(base: type, options: Options, attributes: Iterable[str] = ()) -> type:
+    return _class_for(
+        base, options, None if issubclass(base, ManagedStep) else _implementation(base, attributes)
+    )
+
+
+def _follow_patches(optimizer: Any) -> bool:
+    """Changes the class again if a patch on its step has come or gone since. Returns whether it did."""
+    cls = type(optimizer)
+    if _implementation(cls._uncompiled, vars(optimizer)) is cls._implementation:
+        return False
+    if "_uncompiled" not in vars(cls):
+        raise RuntimeError(
+            f"the step of {cls._uncompiled.__name__} has changed since {cls.__name__} was derived"
+        )
+    options = replace(cls._compile_options, step=optimizer._step_options)
+    _change_class(optimizer, _compiled_class(cls._uncompiled, options, vars(optimizer)))
+    return True
+
+
+def _step_untraced(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> Any:
+    _follow_patches(optimizer)
+    return ManagedStep._step_untraced(optimizer, args, kwargs, compiled)
+
+
 @cache
-def _compiled_class(base: type[Optimizer], options: Options) -> type:
+def _class_for(base: type[Optimizer], options: Options, ours: Any) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         state = self.__getstate__()
         if isinstance(state, dict):  # some classes save all their attributes; each copy makes its own runtime
@@ -71,8 +105,12 @@ def _compiled_class(base: type[Optimizer], options: Options) -> type:
     # The base comes first: `__class__` can be assigned only if the two have one memory layout.
     if issubclass(base, ManagedStep):
         return metaclass(base.__name__, (base,), namespace)
-    ours = _counterpart(base)
-    if ours is None:
+    namespace |= {
+        "_implementation": staticmethod(ours),
+        "_follow_patches": _follow_patches,
+        "_step_untraced": _step_untraced,
+    }
+    if ours not in _COUNTERPARTS.values():
         return metaclass(base.__name__, (base, TracedStep), namespace)
     if issubclass(ours, RuleStep):
         return metaclass(base.__name__, (base, RuleStep), namespace | {"rule": ours.rule})
@@ -87,10 +125,11 @@ def _change_class(optimizer: Any, cls: Any) -> None:
     optimizer.__class__ = cls
     optimizer._attach_runtime()
     optimizer._set_options(options)
-    if earlier is not None:
+    if earlier is not None and isinstance(optimizer, RuleStep):
         optimizer._runtime.unstarted = earlier.unstarted
-    if "step" in vars(cls):
-        attributes.pop("step", None)  # a scheduler's wrapper, bound to the old step
+    elif earlier is not None:
+        for state in earlier.unstarted.values():  # Any other step would take it for state that has begun.
+            state.clear()
 
 
 def compile(
@@ -118,7 +157,10 @@ def compile(
     elif has_foreign_step(optimizer):
         reason = "something has replaced `step` on this instance; compile it before that"
     else:
-        _change_class(optimizer, _compiled_class(base, Options(strict, backend, step_options)))
+        cls = _compiled_class(base, Options(strict, backend, step_options), vars(optimizer))
+        _change_class(optimizer, cls)
+        if "step" in vars(cls):
+            vars(optimizer).pop("step", None)  # a scheduler's wrapper, bound to the old step
         rebind(outer)
         return outer
     message = f"{base.__name__} stays eager: {reason}"

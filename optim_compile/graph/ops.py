@@ -35,9 +35,20 @@ def _step(handle: Tensor) -> None:
     optimizer_of(handle)._step_untraced((), {}, compiled=True)
 
 
+def unpatched(handle: Tensor) -> Any:
+    """The optimizer, whose rule must still be what its class does. The rest of the step is in the graph."""
+    optimizer = optimizer_of(handle)
+    if hasattr(optimizer, "_follow_patches") and optimizer._follow_patches():
+        raise RuntimeError(
+            f"the step of {type(optimizer).__name__} was patched after optim_compile.compile(), and this "
+            "function was compiled without the patch. Patch first, or call compile() again after patching."
+        )
+    return optimizer
+
+
 def _update(handle: Tensor) -> None:
     """The update alone, for a graph that holds nothing else."""
-    optimizer = optimizer_of(handle)
+    optimizer = unpatched(handle)
     optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
 
 
@@ -58,7 +69,7 @@ def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
 
 def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], layout_text: str) -> None:
     """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
-    optimizer, layout = optimizer_of(handle), _parse(layout_text)
+    optimizer, layout = unpatched(handle), _parse(layout_text)
     work = optimizer._runtime.work(optimizer)
     next_written, next_read = _reader(written, layout.complex_written), _reader(read, layout.complex_read)
 

@@ -9,7 +9,7 @@ from ..adapters import core
 from ..new_state import initial_state, late_state
 from ..options.readings import dtype_and_device
 from ..rule import nan_for_none
-from . import ops  # noqa: F401  (registers the ops)
+from . import ops
 from .declarations import declarations, has_dtensors, needs_arguments
 
 
@@ -28,7 +28,8 @@ def _real_copy(tensor: Tensor) -> Tensor:
 
 
 @core.never_traced
-def _update_outside_graph(optimizer: Any) -> None:
+def _update_outside_graph(handle: Tensor) -> None:
+    optimizer = ops.unpatched(handle)
     optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
 
 
@@ -36,7 +37,7 @@ def update_in_graph(optimizer: Any) -> None:
     handle = optimizer._runtime.handle
     if needs_arguments(handle):
         if has_dtensors(handle):
-            return _update_outside_graph(optimizer)  # an op cannot take DTensors
+            return _update_outside_graph(handle)  # an op cannot take DTensors
         with torch.no_grad():
             _update_with_arguments(optimizer, handle)
     else:
