@@ -1,9 +1,8 @@
 """Turns the polyfills and the foreach lowerings on for every `torch.compile` in the process."""
 
+import atexit
 from contextlib import ExitStack
-from threading import Lock
 
-_lock = Lock()
 _patches: ExitStack | None = None
 
 
@@ -42,18 +41,25 @@ def install() -> Installation:
     It applies to whatever is compiled from now on, until `uninstall()` or the end of a `with` block.
     A second call changes nothing.
     """
+    from .adapters.dynamo import compile_lock
+
     global _patches
-    with _lock:
+    with compile_lock:
         if _patches is not None:
             return Installation(None)
         _patches = _patch_torch()
+        # Left to the garbage collector, the patches would be undone after torch has been torn down.
+        atexit.register(_patches.close)
         return Installation(_patches)
 
 
 def uninstall() -> None:
     """Restores torch. Functions that are already compiled keep working."""
+    from .adapters.dynamo import compile_lock
+
     global _patches
-    with _lock:
+    with compile_lock:
         if _patches is not None:
             patches, _patches = _patches, None
+            atexit.unregister(patches.close)
             patches.close()

@@ -74,7 +74,9 @@ def _cache_no_float_values() -> AbstractContextManager[Any]:
 
 def _compile_backward_with_forward() -> AbstractContextManager[Any]:
     """A backward pass compiled after these patches end would be cached under their key, unchecked."""
-    return config.patch(force_non_lazy_backward_lowering=True)
+    # `config.patch` holds for one thread only, which would also have to be the one that undoes it.
+    settings: Any = config
+    return patch.object(settings._config["force_non_lazy_backward_lowering"], "env_value_force", True)
 
 
 @contextmanager

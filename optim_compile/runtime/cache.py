@@ -1,8 +1,10 @@
 """Built kernels on disk. An entry is an artifact and a manifest that holds the artifact's checksum."""
 
+import atexit
 import hashlib
 import json
 import os
+import shutil
 import stat
 import tempfile
 import warnings
@@ -65,8 +67,15 @@ def _fetch_from(folder: Path, name: str, build: Build) -> tuple[Path, Manifest]:
 
 
 @cache
-def _folder_for_this_process() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="optim_compile_", ignore_cleanup_errors=True)
+def _folder_for_this_process() -> Path:
+    folder, owner = Path(tempfile.mkdtemp(prefix="optim_compile_")), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child leaves the folder to its parent.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
 
 
 _unusable: set[Path] = set()
@@ -87,4 +96,4 @@ def fetch(name: str, build: Build) -> tuple[Path, Manifest]:
                 FallbackWarning,
                 stacklevel=2,
             )
-    return _fetch_from(Path(_folder_for_this_process().name), name, build)
+    return _fetch_from(_folder_for_this_process(), name, build)
