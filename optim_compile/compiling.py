@@ -60,7 +60,7 @@ def _blank(base: type, options: Options) -> Optimizer:
     return cls.__new__(cls)
 
 
-def _compiled_class(base: type, options: Options, attributes: Iterable[str] = ()) -> type:
+def _compiled_class(base: Any, options: Options, attributes: Iterable[str] = ()) -> type:
     return _class_for(
         base, options, None if issubclass(base, ManagedStep) else _implementation(base, attributes)
     )

@@ -230,6 +230,7 @@ class Trace:
     def _inputs(self) -> dict[Source, object]:
         """The tensors that the function reads and the containers that it changes, by where it finds them."""
         effects = self._output.side_effects
+        inputs: list[tuple[Source | None, object]]
         inputs = [(node.meta["grapharg"].source, x) for node, x in self.input_nodes().items()]
         for thing in effects.keepalive:
             if isinstance(thing, (dict, list, torch.Tensor)) and self.has_changed(thing):
