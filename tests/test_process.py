@@ -56,6 +56,10 @@ def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
         (torch.optim.RMSprop, lambda ours: torch.compile(ours.step, backend="eager", fullgraph=True)),
         (torch.optim.Adamax, compiled_train),
     ]
+    if hasattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag"):
+        del jobs[3:]  # With this global, `torch.compile` raises while any thread traces with FX.
+    with FakeTensorMode():  # Torch 2.11 crashes later if the first thread that entered one has ended.
+        pass
     for cls, _ in jobs[3:]:  # Building the kernel of a rule has tests of its own.
         optimizer = oc.compile(cls(make_params()))
         set_grads(params_of(optimizer), 0)
@@ -95,14 +99,17 @@ def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
         assert_same(ours, eager)
 
 
-def test_a_long_state_is_not_walked_for_each_key(monkeypatch):
-    monkeypatch.setattr(engine, "_LONG_STATE", 0)
-    optimizer = oc.compile(Loop(make_params(), tensor_counter))
+@pytest.mark.parametrize("is_long", [False, True])
+def test_only_a_short_state_is_walked_for_its_keys(is_long, monkeypatch):
+    monkeypatch.setattr(engine, "_LONG_STATE", 0 if is_long else 100)
+    optimizer, walk, walks = oc.compile(Loop(make_params(), rebinds_state)), utils.dict_keys_getitem, []
     set_grads(params_of(optimizer), 0)
     for _ in range(3):
         optimizer.step()
-    monkeypatch.delattr(utils, "dict_keys_getitem")
+    counting = torch.compiler.disable(lambda *args: walks.append(1) or walk(*args))
+    monkeypatch.setattr(utils, "dict_keys_getitem", counting)
     step_checked(optimizer, "compiled")
+    assert bool(walks) != is_long
 
 
 def test_install_holds_for_every_thread_and_any_may_undo_it():

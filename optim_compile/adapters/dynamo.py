@@ -15,6 +15,7 @@ import torch
 from torch._dynamo import config, optimize, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -102,6 +103,9 @@ def key_at(mapping: dict[Any, Any], position: int) -> object:
     state, keys = _indexed.get()
     is_indexed = mapping is state and len(mapping) == len(keys)
     return keys[position] if is_indexed else utils.dict_keys_getitem(mapping, position)
+
+
+skip_code(key_at.__code__)  # Generated code calls it while Dynamo is on.
 
 
 def _calling_key_at() -> AbstractContextManager[object]:
