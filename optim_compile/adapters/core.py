@@ -61,6 +61,14 @@ def is_ordinary_tensor(value: Any) -> TypeGuard[Tensor]:
     )
 
 
+def may_share_storage(tensor: Tensor) -> bool:
+    """False only if no other tensor has its memory. A storage that cannot be resized may be borrowed."""
+    if not is_ordinary_tensor(tensor):
+        return True
+    storage = tensor.untyped_storage()  # This Python object is one user, and the tensor is another.
+    return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor that need not be coalesced."""
     return tensor._indices(), tensor._values()

@@ -5,7 +5,9 @@ right only for as long as the same inputs stand for the same parts of the optimi
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from itertools import chain, count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,43 +29,52 @@ def storage_of(tensor: Tensor) -> int:
     return (has_storage and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 
-def _parts_of(optimizer: Optimizer) -> dict[Hashable, object]:
-    """The containers and tensors that a step uses, each by its place."""
-    groups, states = optimizer.param_groups, optimizer.state
-    parts: dict[Hashable, object] = {"groups": groups, "states": states}
-    for name in ("grad_scale", "found_inf"):
-        parts[name] = vars(optimizer).get(name)
-    for number, group in enumerate(groups):
-        parts[number] = group
-        for key, value in group.items():
-            if isinstance(value, (Tensor, list)):
-                parts[number, key] = value
-            if key != "params" and isinstance(value, (tuple, list)):
-                parts.update({(number, key, at): x for at, x in enumerate(value) if isinstance(x, Tensor)})
-        for index, param in enumerate(group["params"]):
-            parts[number, index, "param"], parts[number, index, "grad"] = param, param.grad
-            parts[number, index] = state = states.get(param)
-            for key, value in state.items() if state else ():
-                parts[number, index, "state", key] = value
-    return parts
+class _Parts:
+    """The containers and values that a step uses, in one list. A guard makes it at every call."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._groups = groups = optimizer.param_groups
+        self.params = params = [*chain.from_iterable(group["params"] for group in groups)]
+        self._states = states = list(map(optimizer.state.get, params))
+        settings = [value for group in groups for value in group.values()]
+        self.all: list[Any] = [
+            *params,
+            *map(attrgetter("grad"), params),
+            *states,
+            *chain.from_iterable(map(dict.values, filter(None, states))),
+            *(groups, optimizer.state, *groups, *settings),
+            *chain.from_iterable(x for x in settings if isinstance(x, (tuple, list))),
+            *map(vars(optimizer).get, ("grad_scale", "found_inf")),
+        ]
+
+    def keys(self) -> list[list[object]]:
+        """These tell what lies at each position after the parameters and their gradients."""
+        return [list(container or ()) for container in (*self._states, *self._groups)]
 
 
 def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _aliases_among(handle: Tensor, inputs: Sequence[object]) -> dict[int, Hashable]:
-    """The place in the optimizer of each input that has one. A view also gets its geometry."""
-    parts = _parts_of(optimizer_of(handle))
-    places = dict(zip(map(id, parts.values()), parts))
-    found = {at: places[id(x)] for at, x in enumerate(inputs) if id(x) in places}
-    others = {at: x for at, x in enumerate(inputs) if at not in found and isinstance(x, Tensor)}
-    if others:
-        sharing = {storage_of(x): (place, x) for place, x in parts.items() if isinstance(x, Tensor)}
-        for at, tensor in others.items():
-            if shared := sharing.get(storage_of(tensor)):
-                found[at] = shared[0], shared[1].storage_offset(), _geometry(tensor)
-    return found
+def _aliases_among(handle: Tensor, inputs: Sequence[object]) -> list[object]:
+    """The position among the optimizer's parts of each input that has one. A view also gets its geometry."""
+    parts = _Parts(optimizer_of(handle))
+    positions = dict(zip(map(id, parts.params), count()))
+    found: list[object] = [(at, positions[id(x)]) for at, x in enumerate(inputs) if id(x) in positions]
+    others = {id(x) for x in inputs} - positions.keys()
+    is_shared = (core.may_share_storage(x) for x in inputs if id(x) in others and isinstance(x, Tensor))
+    if not any(is_shared) and others.isdisjoint(map(id, parts.all)):
+        return found
+
+    positions = dict(zip(map(id, parts.all), count()))
+    storages = {storage_of(x): at for at, x in enumerate(parts.all) if isinstance(x, Tensor)}
+    aliases: list[object] = []
+    for at, x in enumerate(inputs):
+        if id(x) in others and id(x) in positions:
+            aliases.append((at, positions[id(x)]))
+        elif id(x) in others and isinstance(x, Tensor) and (own := storages.get(storage_of(x))) is not None:
+            aliases.append((at, own, parts.all[own].storage_offset(), _geometry(x)))
+    return [*found, *aliases, parts.keys()] if aliases else found
 
 
 class _Cut(NamedTuple):
@@ -124,7 +135,7 @@ def guard_aliases(trace: "Trace", handle: Tensor) -> None:
 
     def finish(module: GraphModule) -> None:
         optimizer = optimizer_of(handle)
-        own_ids = set(map(id, _parts_of(optimizer).values()))
+        own_ids = set(map(id, _Parts(optimizer).all))
         aliases = trace.guard_inputs(handle, _aliases_among, own_ids)
         if not aliases:
             return
