@@ -190,7 +190,10 @@ class _LoopPrinter:
         lines += [f"const auto {names[v]} = {self.element(p)};" for v, p in loop.reloaded.items()]
         lines += assignments(self.program, loop.values, lambda v: f"widen({self.element(int(v.literal))})")
         for position, value in loop.stores.items():
-            is_exact = value.op in rounding.OPS and self.program.inputs[position].dtype == torch.bfloat16
+            is_exact = (
+                value.op in (*rounding.OPS, "round_to_bfloat16")
+                and self.program.inputs[position].dtype == torch.bfloat16
+            )
             lines.append(f"narrow{'_exactly' * is_exact}({self.element(position)}, {names[value]});")
         lines += [f"{names[v]}_area[begin + i] = {names[v]};" for v in loop.kept]
         lines += [f"{names[v]}_lanes.add(i, {names[v.args[0]]});" for v in loop.totals]
@@ -303,7 +306,10 @@ class _LoopPrinter:
                 f"alignas(64) {TYPES[table.scratch_dtype(v)]} {names[v]}_tile[WIDE_TILE + CHUNK] = {{}};"
                 for v in (*self.spread, *self.folded)
             ),
-            *(f"const {TYPES[v.dtype]} {names[v]} = {printer.slot(v)};" for v in loop.hoisted),
+            *(
+                f"const {TYPES[v.dtype]} {names[v]} = with_plain_nan({printer.slot(v)});"
+                for v in loop.hoisted
+            ),
             *assignments(self.program, loop.constants, printer.slot),
         ]
         if loop.reductions or self.has_axes:

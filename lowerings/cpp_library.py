@@ -18,15 +18,18 @@ static inline double pick(bool first, double a, double b) { return blend<i64>(fi
 static inline i64 pick(bool first, i64 a, i64 b) { return blend<i64>(first, a, b); }
 static inline bool pick(bool first, bool a, bool b) { return (first & a) | (!first & b); }
 template <class T, class U> static inline void narrow(T& to, U x) { to = (T)x; }
+// Rounding would carry a NaN's low bits into its sign. A plain NaN has none, and arithmetic adds none.
+static inline float with_plain_nan(float x) { return pick(x != x, __builtin_nanf(""), x); }
+static inline double with_plain_nan(double x) { return pick(x != x, __builtin_nan(""), x); }
+static inline float round_to_bfloat16(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return __builtin_bit_cast(float, (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u);
+}
+static inline void narrow_exactly(bf16& to, float x) { to = (bf16)(__builtin_bit_cast(unsigned, x) >> 16); }
 template <class U> static inline void narrow(bf16& to, U wide) {
   const float x = (float)wide;
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   to = (bf16)((x != x ? 0x7fc00000u : bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
-}
-template <class T> static inline float rounded(float x) {
-  T stored;
-  narrow(stored, x);
-  return widen(stored);
 }
 // Hardware prefetchers stop at the end of each page. A prefetch past the end of a tensor does no harm.
 template <i64 N, class T> static inline void prefetch(const T* tile) {
@@ -92,7 +95,6 @@ static inline float round_by(float x, unsigned noise) {
   const unsigned bits = x != x ? 0x7fc00000u : __builtin_bit_cast(unsigned, x) + noise;
   return __builtin_bit_cast(float, bits & 0xffff0000u);
 }
-static inline void narrow_exactly(bf16& to, float x) { to = (bf16)(__builtin_bit_cast(unsigned, x) >> 16); }
 """
 )
 

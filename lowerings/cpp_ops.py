@@ -60,7 +60,7 @@ _OPS = {
     "logical_or": "(bool){0} | (bool){1}",
     "logical_xor": "(bool){0} ^ (bool){1}",
     "logical_not": "!{0}",
-    "round_to_bfloat16": "rounded<bf16>({0})",
+    "round_to_bfloat16": "round_to_bfloat16(with_plain_nan({0}))",
     "round_to_float16": "(float)(_Float16){0}",
     "noise_key": f"mixed((unsigned)(i64){{0}} + {{1}} * {rounding.STREAM_STRIDE}u)",
     "noise": "mixed((unsigned)at + (unsigned)i + {0})",
@@ -76,6 +76,12 @@ def _literal(number: float) -> str:
     return repr(number).replace("inf", "__builtin_inf()")
 
 
+def _has_only_plain_nans(program: Program, value: Value) -> bool:
+    """Those of bfloat16 tensors are plain, and a loop makes those of its scalars so."""
+    loads = (v for v in program.needed_by([value]) if v.op == "load" and v.domain)
+    return bool(value.domain) and all(program.inputs[int(v.literal)].dtype == torch.bfloat16 for v in loads)
+
+
 def assignments(program: Program, values: Iterable[Value], read: Callable[[Value], str]) -> list[str]:
     """`read` spells a load, and a reduction that has been computed."""
     lines = []
@@ -89,6 +95,8 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
             expression = table.extent(value.literal, "row.shape({})".format)
         elif value.op == "to_dtype" and value.args[0].dtype == torch.bool:  # a cast would not vectorise
             expression = f"pick({program.names[value.args[0]]}, ({ctype})1, ({ctype})0)"
+        elif value.op == "round_to_bfloat16" and _has_only_plain_nans(program, value):
+            expression = f"round_to_bfloat16({program.names[value.args[0]]})"  # twice as fast
         elif value.op in _OPS:
             args = (program.names[arg] for arg in value.args)
             expression = _OPS[value.op].format(*args, type=ctype, f="f" if ctype == "float" else "")

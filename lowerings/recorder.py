@@ -11,11 +11,18 @@ from .program import Domain, Input, LoweringError, Value
 
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 _DTYPES = (torch.bool, torch.int64, torch.uint32, torch.float32, torch.float64)
+# Each gives one of its arguments, or its negative.
+_SELECTIONS = ("neg", "abs", "where", "maximum", "minimum")
+
+
+def _rounding_to(dtype: torch.dtype) -> str:
+    return f"round_to_{str(dtype).removeprefix('torch.')}"
 
 
 class Recorder:
     def __init__(self) -> None:
         self._values: dict[tuple[Any, ...], Value] = {}
+        self._stored_dtypes: dict[Value, torch.dtype] = {}
         self.labels: dict[Value, str] = {}
 
     @property
@@ -38,7 +45,9 @@ class Recorder:
         return self._values.setdefault(key, Value(op, args, dtype, literal, domain))
 
     def record_load(self, item: Input, position: int) -> Value:
-        return self.record("load", (), item.compute_dtype, position, item.domain)
+        value = self.record("load", (), item.compute_dtype, position, item.domain)
+        self._stored_dtypes[value] = item.dtype
+        return value
 
     def record_reduction(self, op: str, x: Value, axes: int, dtype: torch.dtype) -> Value:
         """Along `axes`. Where `x` does not vary along one of them, no loop is needed for it."""
@@ -65,13 +74,19 @@ class Recorder:
     def constant(self, value: float, dtype: torch.dtype) -> Value:
         return self.record("constant", (), dtype, float(value) if dtype.is_floating_point else int(value))
 
+    def _is_exactly(self, x: Value, dtype: torch.dtype) -> bool:
+        """Whether rounding to this half-precision dtype would change nothing."""
+        if x.dtype != torch.float32:
+            return False
+        if x.op in _SELECTIONS:
+            return all(self._is_exactly(arg, dtype) for arg in x.args if arg.dtype != torch.bool)
+        return x.op == _rounding_to(dtype) or self._stored_dtypes.get(x) == dtype
+
     def to_dtype(self, x: Value, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Value:
         if dtype in (torch.bfloat16, torch.float16):  # held in a float32
-            return self.record(
-                f"round_to_{str(dtype).removeprefix('torch.')}",
-                (self.to_dtype(x, torch.float32),),
-                torch.float32,
-            )
+            if self._is_exactly(x, dtype):
+                return x
+            return self.record(_rounding_to(dtype), (self.to_dtype(x, torch.float32),), torch.float32)
         return x if x.dtype == dtype else self.record("to_dtype", (x,), dtype)
 
     def __getattr__(self, op: str) -> Callable[..., Value]:

@@ -15,6 +15,7 @@ from .adapters import core
 from .adapters.stock_steps import StepCode
 from .errors import FallbackError, FallbackWarning
 from .managed import ManagedStep
+from .options.checkpoints import refuse_cast_state
 from .options.settings import NO_OPTIONS, OptionKeywords
 from .procedures.stepping import ProcedureStep
 from .reroll.stepping import TracedStep
@@ -120,6 +121,7 @@ def _class_for(base: type[Optimizer], options: Options, ours: Any) -> type:
 def _change_class(optimizer: Any, cls: Any) -> None:
     attributes, options = vars(optimizer), cls._compile_options.step
     cls._refuse(options)
+    refuse_cast_state(optimizer, options, getattr(optimizer, "_step_options", NO_OPTIONS))
     attributes["_step_options"] = getattr(optimizer, "_step_options", NO_OPTIONS)
     earlier = attributes.get("_runtime") if isinstance(optimizer, RuleStep) else None
     optimizer.__class__ = cls

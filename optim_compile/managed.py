@@ -104,7 +104,8 @@ class ManagedStep(Optimizer):
         from .adapters import dynamo
 
         dynamo.trace_as_plain_object(type(self))
-        vars(self).update(_runtime=self._make_runtime(), _team=Team())
+        vars(self)["_runtime"] = self._make_runtime()
+        vars(self).setdefault("_team", Team())
         zero.join(self, distributed.constructing_zero())
 
     @classmethod
@@ -200,7 +201,11 @@ class ManagedStep(Optimizer):
             raise
 
 
-step_outside_graph = core.never_traced(ManagedStep._step_untraced)
+@core.never_traced
+def step_outside_graph(
+    optimizer: ManagedStep, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
+) -> Any:
+    return optimizer._step_untraced(args, kwargs, compiled)
 
 
 @core.never_traced

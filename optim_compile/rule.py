@@ -118,7 +118,7 @@ class Variant:
 
     def hypers(self, values: Iterable[Any]) -> Hypers:
         """The rule's last argument, from values in the order of `Rule.scalar_names`."""
-        remaining = (Scalar.of(value) if isinstance(value, Tensor) else as_python(value) for value in values)
+        remaining = iter([value if type(value) is float else _as_scalar(value) for value in values])
         hypers = SimpleNamespace(**self.flags, **dict(zip(self.rule.own_scalars, remaining)))
         for name in self.rule.pairs:
             setattr(hypers, name, (next(remaining), next(remaining)))
@@ -129,19 +129,31 @@ class Variant:
         """The rule's third argument."""
         return RuleState(self.buffer_keys, {"is_new": is_new, "param_dtype": param_dtype, **values})
 
-    def _own(self, hypers: Hypers) -> Hypers:
-        """A user's rule may assign to `hypers`, and that must not reach the next parameter."""
-        return hypers if self.rule.name else SimpleNamespace(**vars(hypers))
-
     def apply(
         self, param: Elements, grad: Elements, state: State, hypers: Hypers, finishes: bool = True
     ) -> None:
-        self.rule.update(param, -grad if hypers.maximize else grad, state, self._own(hypers))
-        if finishes and self.rule.finish is not None:
-            self.rule.finish(param, state, hypers)
+        rule = self.rule
+        rule.update(
+            param, -grad if hypers.maximize else grad, state, hypers if rule.name else _copied(hypers)
+        )
+        if finishes and rule.finish is not None:
+            rule.finish(param, state, hypers)
 
     def total(self, name: str, param: Elements, grad: Elements, state: State, hypers: Hypers) -> Any:
-        return self.rule.totals[name](param, -grad if hypers.maximize else grad, state, self._own(hypers))
+        return self.rule.totals[name](
+            param, -grad if hypers.maximize else grad, state, hypers if self.rule.name else _copied(hypers)
+        )
+
+
+def _as_scalar(value: Any) -> Any:
+    return Scalar.of(value) if isinstance(value, Tensor) else as_python(value)
+
+
+def _copied(hypers: Hypers) -> Hypers:
+    """A user's rule may assign to them, and that must not reach the next parameter."""
+    copy = SimpleNamespace()
+    copy.__dict__.update(hypers.__dict__)
+    return copy
 
 
 def is_on_host(value: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """What a rule calls in place of Python's `if`, `max` and `min`, and of a shape."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ def _either(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     """A rule's `if` on a run-time value. Both sides are computed, and a tensor comes back as a copy."""
+    if type(condition) is bool and type(chosen) is float and type(otherwise) is float:  # the usual case
+        return chosen if condition else otherwise
     if not is_number(condition):
         return torch.where(condition, chosen, otherwise)
     if is_number(chosen) and is_number(otherwise):
@@ -39,20 +43,26 @@ def _are_alike(a: Any, b: Any) -> bool:
 
 def at_least(value: Any, floor: Any) -> Any:
     """`max` for numbers and tensors. A NaN on either side gives NaN."""
-    if not is_number(value):
-        return value.clamp_min(floor)
-    if not is_number(floor):
-        return floor.clamp_min(value)
-    return _either((floor > value) | (floor != floor), floor, value)
+    if type(value) is float and type(floor) is float:
+        return floor if floor > value or floor != floor else value
+    return _bounded(value, floor, "clamp_min", operator.gt)
 
 
 def at_most(value: Any, ceiling: Any) -> Any:
     """`min` for numbers and tensors. A NaN on either side gives NaN."""
-    if not is_number(value):
-        return value.clamp_max(ceiling)
-    if not is_number(ceiling):
-        return ceiling.clamp_max(value)
-    return _either((ceiling < value) | (ceiling != ceiling), ceiling, value)
+    if type(value) is float and type(ceiling) is float:
+        return ceiling if ceiling < value or ceiling != ceiling else value
+    return _bounded(value, ceiling, "clamp_max", operator.lt)
+
+
+def _bounded(value: Any, bound: Any, clamp: str, replaces: Callable[[Any, Any], Any]) -> Any:
+    for first, second in ((value, bound), (bound, value)):
+        if not is_number(first):
+            return getattr(first, clamp)(second)
+    for first, second in ((value, bound), (bound, value)):
+        if type(first) is Scalar and first.kind is float and not isinstance(second, Scalar):
+            return Scalar(getattr(first.held, clamp)(float(second)))
+    return _either(replaces(bound, value) | (bound != bound), bound, value)
 
 
 def _as_number(result: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy
@@ -13,21 +12,23 @@ from .polyfills.routing import route
 # A 0-d tensor, or a list of them that acts like one.
 Held = Any
 _KINDS = (bool, int, float)
+_NUMPY = (numpy.generic, numpy.ndarray)
+_NUMBERS = (float, int, numpy.floating, numpy.integer, numpy.bool_)
 
 
 def as_python(value: Any) -> Any:
     """NumPy's scalars have an arithmetic of their own, in which two truths add up to one."""
-    return value.item() if isinstance(value, (numpy.generic, numpy.ndarray)) else value
+    return value.item() if isinstance(value, _NUMPY) else value
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, (float, int, Scalar, Real, numpy.bool_))
+    return type(value) is Scalar or isinstance(value, _NUMBERS)
 
 
 def _kind_of(number: Any) -> type:
     if isinstance(number, Scalar):
         return number.kind
-    return next(kind for kind in _KINDS if kind is float or isinstance(number, kind))
+    return bool if isinstance(number, bool) else int if isinstance(number, int) else float
 
 
 def _as_real(number: Any) -> Held:
@@ -54,7 +55,7 @@ class Scalar:
     @classmethod
     def of(cls, held: Held) -> "Scalar":
         """On a device the dtype stays, since float64 would take foreach ops off their fast path."""
-        return cls(held.to(torch.float64) if held.device.type == "cpu" else held)
+        return cls(held.double() if held.dtype != torch.float64 and held.device.type == "cpu" else held)
 
     @classmethod
     def __torch_function__(
@@ -134,7 +135,8 @@ def _divide(a: Held | float, b: Held | float) -> Held:
 
 def _arithmetic(op: Callable[..., Held], narrowest: type = int) -> Callable[[Any, Any], Scalar]:
     def apply(a: Any, b: Any) -> Scalar:
-        return Scalar(op(_as_real(a), _as_real(b)), max(narrowest, *map(_kind_of, (a, b)), key=_KINDS.index))
+        is_float = narrowest is float or _kind_of(a) is float or _kind_of(b) is float
+        return Scalar(op(_as_real(a), _as_real(b)), float if is_float else int)
 
     return apply
 
@@ -160,7 +162,8 @@ def _define(name: str, apply: Callable[[Any, Any], Scalar], is_reflected: bool =
     def method(self: Scalar, other: Any) -> Scalar:
         if not is_number(other):
             return NotImplemented
-        return apply(as_python(other), self) if is_reflected else apply(self, as_python(other))
+        other = as_python(other)
+        return apply(other, self) if is_reflected else apply(self, other)
 
     setattr(Scalar, f"__r{name}__" if is_reflected else f"__{name}__", method)
 

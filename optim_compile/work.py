@@ -50,7 +50,9 @@ class Work:
         grads, state = list(map(_grad_of, params)), optimizer.state
         # A tensor's hash is Python code, so look-ups are skipped when the orders agree, as they usually do.
         in_order = len(state) == len(params) and all(map(is_, state, params))
-        states = list(state.values() if in_order else map(state.get, params))
+        states = (
+            list(state.values() if in_order else map(state.get, params)) if state else [None] * len(params)
+        )
         amp = attributes.get("grad_scale"), attributes.get("found_inf")
         return cls(optimizer, rule, shared, groups, sizes, params, params, grads, states, *amp, unstarted)
 
@@ -61,7 +63,9 @@ class Work:
     def must_skip(self, waits: bool = True) -> bool:
         """Unless it `waits`, a flag on a device counts as not set, and is left to the kernel."""
         flag = self.found_inf
-        return (waits or not isinstance(flag, Tensor) or flag.is_cpu) and is_set(flag)
+        if flag is None or isinstance(flag, int):
+            return bool(flag)
+        return (waits or flag.is_cpu) and is_set(flag)
 
     def is_decided_alone(self) -> bool:
         """False if a total or another rank has yet to say whether the step is taken."""

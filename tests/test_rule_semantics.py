@@ -106,6 +106,22 @@ def test_half_precision_rounds_and_copies_where_eager_does(path):
 
 
 @every_path
+@pytest.mark.parametrize("source", ["a scalar", "a float32 buffer"])
+def test_no_nan_is_lost_in_rounding(source, path):
+    def update(param, grad, state, h):
+        param.copy_((grad * h.lr if source == "a scalar" else state.wide.to(grad.dtype)) + 1)
+
+    nan = torch.tensor(-1).view(torch.float64)  # all its bits are set
+    state = (oc.Buffer("wide", dtype=lambda _: torch.float32),)
+    optimizer = after(oc.Rule(update, scalars=("lr",), state=state), path, dtype=torch.bfloat16)
+    optimizer.param_groups[0]["lr"] = nan.item()
+    for own in optimizer.state.values():
+        own["wide"].view(torch.int32).fill_(-1)
+    step_checked(optimizer, path)
+    assert all(param.isnan().all() for param in optimizer.state)
+
+
+@every_path
 def test_a_complex_parameter_is_known_by_its_dtype(path):
     def update(param, grad, state, h):
         param.mul_(3 if state.param_dtype.is_complex else 2)

@@ -8,7 +8,8 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from operator import is_
+from functools import partial
+from operator import attrgetter, is_
 from types import CodeType, FunctionType, ModuleType
 
 import torch
@@ -64,14 +65,22 @@ class StepCode:
         self.step = inspect.getattr_static(cls, "step")
         self.is_stock = stock is not None and self._is_stock(cls, "step")
         self.helpers = {name for owner, name in self._seen if owner is cls and name != "step"}
-        self._owners, self._names = zip(*self._seen)
+        names: dict[object, list[str]] = {}
+        for owner, name in self._seen:
+            names.setdefault(owner, []).append(name)
+        # With one name a getter would return no tuple, so each asks for its first name twice.
+        getters = [partial(attrgetter(own[0], *own), owner) for owner, own in names.items()]
+        self._checks = [(getter, getter()) for getter in getters]
 
     def is_current(self) -> bool:
         """False once any of it has been replaced. This is quick enough for every step."""
         try:
-            return all(map(is_, map(getattr, self._owners, self._names), self._seen.values()))
+            for getter, values in self._checks:
+                if False in map(is_, getter(), values):
+                    return False
         except AttributeError:
             return False
+        return True
 
     def _is_stock(self, owner: object, name: str) -> bool:
         self._seen[owner, name] = getattr(owner, name)

@@ -1,7 +1,7 @@
 """Private APIs for running real ops in the middle of a trace, and for telling fake tensors from real."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,13 +39,6 @@ def is_view(tensor: Tensor) -> bool:
 
 def was_written(tensor: Tensor) -> bool:
     return tensor._version > 0
-
-
-def compile_lock() -> AbstractContextManager[Any]:
-    """Tracing patches torch for the whole process, so it takes turns with `torch.compile` too."""
-    from torch._dynamo.convert_frame import compile_lock
-
-    return compile_lock
 
 
 @contextmanager

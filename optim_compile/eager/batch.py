@@ -13,6 +13,8 @@ from ..rule_state import RuleState, store
 from ..scalars import Scalar, is_number
 from .tensor_list import LoopList, ScalarList, TensorList
 
+_MANY_COUNTERS = 8  # from here on one foreach op is quicker than a fill for each
+
 
 class Batch(NamedTuple):
     """Of one group, device and dtype. `state` has a column for each of the variant's keys."""
@@ -64,24 +66,52 @@ def _by_counters(batch: Batch) -> list[tuple[Batch, dict[str, float]]]:
     return [(batch.rows(rows), dict(zip(numbers, values))) for values, rows in parts.items()]
 
 
+def _fill_counters(counters: Sequence[Tensor], value: float) -> None:
+    """For counters on the host."""
+    if len(counters) < _MANY_COUNTERS:
+        for counter in counters:
+            counter.fill_(value)
+    else:
+        source = torch.tensor(value, dtype=torch.float64, device="cpu")
+        torch._foreach_copy_(list(counters), [source] * len(counters))
+
+
 def _update_lists(batch: Batch, numbers: dict[str, float], hypers: Hypers, kind: type[TensorList]) -> None:
     stored = dict(zip(batch.variant.state_keys, map(kind, batch.state)))
     state = batch.rule_state(stored, numbers)
     batch.variant.apply(kind(batch.params), kind(batch.grads), state, hypers, not batch.are_entries)
+    for key in numbers:
+        if type(value := getattr(state, key)) is float:
+            _fill_counters(stored.pop(key).tensors, value)
     store(state, stored)
 
 
 def _update_each(batch: Batch, numbers: dict[str, float], hypers: Hypers) -> None:
-    keys, apply, finishes = batch.variant.state_keys, batch.variant.apply, not batch.are_entries
-    state = batch.variant.state(batch.is_new, batch.param_dtype, numbers)
+    """All counters are among `numbers`. One state object serves all parameters, which is quicker."""
+    variant, finishes = batch.variant, not batch.are_entries
+    columns = dict(zip(variant.state_keys, batch.state))
+    counters = [(key, columns.pop(key), defaultdict(list)) for key in numbers]
+    buffers, state = list(columns.items()), variant.state(batch.is_new, batch.param_dtype, numbers)
     values, shared = vars(state), dict(vars(state))
-    for param, grad, *tensors in zip(batch.params, batch.grads, *batch.state):
-        stored = dict(zip(keys, tensors))
-        values.clear()  # making a new state for each tensor would be slower
-        values.update(stored)
-        values.update(shared)
+    size, apply = len(shared) + len(buffers), variant.apply
+    for row, (param, grad) in enumerate(zip(batch.params, batch.grads)):
+        for key, column in buffers:
+            values[key] = column[row]
         apply(param, grad, state, hypers, finishes)
-        store(state, stored)
+        for key, column in buffers:
+            if values[key] is not column[row]:
+                column[row].copy_(values[key])
+        for key, column, by_value in counters:
+            if type(value := values[key]) is float:
+                by_value[value].append(column[row])
+            else:
+                store(state, {key: column[row]})
+        if len(values) > size:  # the rule has added a name of its own
+            values.clear()
+        values.update(shared)
+    for _, _, by_value in counters:
+        for value, tensors in by_value.items():
+            _fill_counters(tensors, value)
 
 
 def update(batch: Batch, hypers: Hypers, has_tensor_hypers: bool, foreach: bool) -> None:

@@ -116,7 +116,8 @@ class TensorList:
         counts = [max(tensor.numel(), 1) for tensor in self.tensors] if are_means else None
         if counts and not norms[0].is_cpu:  # sending the counts to a card would make the host wait
             torch._foreach_div_(norms, [count**0.5 for count in counts])
-        squares = torch.stack(norms).to(torch.promote_types(self.dtype, torch.float32)).square_()
+        wide = torch.float64 if norms[0].is_cpu else torch.promote_types(self.dtype, torch.float32)
+        squares = torch.stack(norms).to(wide).square_()
         return ScalarList(squares.div_(squares.new_tensor(counts)) if counts and squares.is_cpu else squares)
 
     def __getattr__(self, name: str) -> Any:
@@ -206,18 +207,32 @@ class ScalarList(TensorList):
 
 
 def _for_torch(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    for value in (*args, *kwargs.values()):
-        if type(value) is Scalar:
-            return without_scalars(args, kwargs)
-    return args, kwargs
+    has_scalar = Scalar in map(type, args) or (kwargs and Scalar in map(type, kwargs.values()))
+    return without_scalars(args, kwargs) if has_scalar else (args, kwargs)
 
 
 def _method(name: str) -> Callable[..., TensorList]:
-    def method(*args: Any, **kwargs: Any) -> TensorList:
-        (self, *operands), keywords = _for_torch(args, kwargs)
-        return self._call(name, *operands, **keywords)
+    def method(self: TensorList, *args: Any, **kwargs: Any) -> TensorList:
+        if Scalar in map(type, args) or (kwargs and Scalar in map(type, kwargs.values())):
+            (_, *operands), kwargs = without_scalars((self, *args), kwargs)
+            return self._call(name, *operands, **kwargs)
+        return self._call(name, *args, **kwargs)
 
     return method
+
+
+def _vector_operator(name: str) -> Callable[..., TensorList]:
+    """A short cut for the maths on scalars, which is most of the ops of a rule with norms."""
+    on_vector, in_general = getattr(Tensor, name), getattr(TensorList, name)
+
+    def operator(self: ScalarList, other: Any) -> TensorList:
+        if type(other) is float:
+            return ScalarList(on_vector(self.vector, other))
+        if type(other) is ScalarList:
+            return ScalarList(on_vector(self.vector, other.vector))
+        return in_general(self, other)
+
+    return operator
 
 
 def _reflected(apply: Callable[[Any, Any], TensorList]) -> Callable[..., TensorList]:
@@ -244,3 +259,5 @@ for _symbol, _apply in {
     "rfloordiv": lambda self, other: self._each(Tensor.__rfloordiv__, (self, other), {}),
 }.items():
     setattr(TensorList, f"__{_symbol}__", _reflected(_apply))
+for _symbol in ("add", "radd", "sub", "mul", "rmul", "truediv", "pow", "and", "or", "eq", "ne", "lt", "gt"):
+    setattr(ScalarList, f"__{_symbol}__", _vector_operator(f"__{_symbol}__"))

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from ..rule import Elements, Hypers
+from ..scalars import Scalar
 
 
 def with_l2(grad: Elements, param: Elements, h: Hypers) -> Elements:
@@ -23,4 +26,8 @@ def average_square_(average: Elements, value: Elements, decay: Any) -> Elements:
 
 def add_scaled_(target: Elements, value: Elements, scale: Any) -> Elements:
     """For a scale that comes from a reduction. As `alpha`, a tensor would make the host wait."""
-    return target.add_(value, alpha=scale) if isinstance(scale, float) else target.addcmul_(value, scale)
+    if isinstance(scale, float):
+        return target.add_(value, alpha=scale)
+    if isinstance(scale, Scalar):  # cast once, and not for each tensor of a list
+        scale = scale.held.to(torch.promote_types(target.dtype, torch.float32))
+    return target.addcmul_(value, scale)

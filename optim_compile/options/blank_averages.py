@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ..adapters.distributed import local
 from ..adapters.tracing import is_fake
 from ..rule import is_on_host
+from ..runtime.memory import fits_storage, has_address
 from .precision import at_least_float32
 from .settings import EMA
 
@@ -70,7 +71,7 @@ def _is_zero(lr: Any) -> bool:
 def _is_dummy_step(optimizer: Optimizer) -> bool:
     """One that would start the averages, at a learning rate of zero and with gradients of zero."""
     for group in optimizer.param_groups:
-        if not _is_zero(group.get("lr", 0)):
+        if (type(lr := group.get("lr", 0)) is float and lr) or not _is_zero(lr):
             return False
     states = list(states_of(optimizer))
     if any(state and EMA in state for _, state in states):
@@ -81,11 +82,13 @@ def _is_dummy_step(optimizer: Optimizer) -> bool:
 def before_step(optimizer: Optimizer, states: States) -> bool:
     """Starts blank averages from the weights. Returns whether `after_dummy_step` must follow the step."""
     if vars(optimizer).get(_HAS_BLANKS):
+        pairs = [(local(state[EMA]), local(param)) for param, state in states if state and EMA in state]
+        whole = [pair for pair in pairs if all(fits_storage(x) for x in pair if has_address(x))]
         with torch.no_grad():
-            for param, state in states:
-                if state and EMA in state and is_blank(state[EMA]):
-                    local(state[EMA]).copy_(local(param))
-        vars(optimizer)[_HAS_BLANKS] = False
+            for average, param in whole:  # the step refuses freed storage, or leaves it alone
+                if is_blank(average):
+                    average.copy_(param)
+        vars(optimizer)[_HAS_BLANKS] = len(whole) < len(pairs)
     return _is_dummy_step(optimizer)
 
 

@@ -1,13 +1,13 @@
 """What the gradient norm means for a step: `grad_norm`, whether to skip, and `skipped_steps`."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Flag = Tensor | int | None
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def dtype_and_device(optimizer: Any, name: str) -> tuple[torch.dtype, torch.device]:
@@ -30,9 +30,9 @@ def record_norm(optimizer: Any, norm: float | Tensor, found_inf: Flag) -> Flag:
     if isinstance(norm, Tensor):
         optimizer.grad_norm = norm.to(device, dtype)
     else:
-        # To a card, a copy would make the host wait.
-        make: Any = torch.tensor if device.type == "cpu" else partial(torch.full, ())
-        optimizer.grad_norm = make(norm, dtype=dtype, device=device)
+        # A fill makes no host wait for a card, but it refuses a number that is too large.
+        fitting = math.inf if dtype is torch.float32 and norm > _FLOAT32_MAX else norm
+        optimizer.grad_norm = torch.full((), fitting, dtype=dtype, device=device)
     if not optimizer._step_options.skip_nonfinite:
         return found_inf
     if not isinstance(norm, Tensor):

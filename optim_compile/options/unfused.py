@@ -58,9 +58,17 @@ class Admission:
 
     `gathers` if the step needs all shards of a tensor. `check` raises now what the step would raise; it is
     called only if there are ranks to tell, and its argument says whether this is their first step.
+    `check_storage` is called before any tensor is read, with or without ranks.
     """
 
-    def __init__(self, optimizer: Any, check: Callable[[bool], None], gathers: bool = False) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        check: Callable[[bool], None],
+        check_storage: Callable[[], None] | None,
+        gathers: bool = False,
+    ) -> None:
+        self._check_storage = check_storage or (lambda: None)
         self._optimizer, self._check, self._gathers = optimizer, check, gathers
         self._given_zeros: list[Tensor] = []
         self._first: Agreement | None = None
@@ -80,6 +88,7 @@ class Admission:
         optimizer = self._optimizer
         options, has_ranks = optimizer._step_options, may_have_ranks(optimizer)
         if not (options.needs_norm or has_ranks):
+            self._check_storage()
             return True
         with torch.no_grad():
             square, found_inf = self._square_and_flag(has_ranks)
@@ -103,6 +112,7 @@ class Admission:
         agreement = agreement_for(optimizer, needs, params, grads, found_inf) if has_ranks else None
         part = partial(_square_of_norm, optimizer, grads, agreement) if needs_norm else float
         if agreement is None:
+            self._check_storage()
             return part(), found_inf
         square = agreement.run(lambda: self._meet(agreement, params, grads, part))
         if agreement.is_first:
@@ -112,6 +122,7 @@ class Admission:
     def _meet(
         self, agreement: Agreement, params: list[Tensor], grads: list[Tensor | None], part: Callable[[], Part]
     ) -> Part:
+        self._check_storage()
         dtensors = agreement.layout.dtensors
         for index in dtensors:
             if params[index].grad is not grads[index]:  # zeros, where other ranks have a gradient

@@ -1,5 +1,6 @@
 """`step` for an algorithm that is more than a rule: Python around matrix products and kernels."""
 
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from torch.optim import Optimizer
@@ -8,8 +9,9 @@ from .. import zero
 from ..managed import Closure, ManagedStep, loss_of, opaque_step
 from ..options import unfused
 from ..options.ema import refuse_step_on_average
-from ..options.settings import StepOptions
+from ..options.settings import NO_OPTIONS, StepOptions
 from ..runtime import preflight
+from ..runtime.addresses import refuse_freed_in
 from ..runtime.engine import Options
 from ..runtime.handle import Runtime
 from ..runtime.lists import EagerLists, KernelLists, Lists
@@ -53,9 +55,14 @@ class ProcedureStep(ManagedStep):
         refuse_step_on_average(self)
         if self.procedure.searches:
             zero.stop_watching(self)
+            if lists is runtime.kernels:
+                refuse_freed_in(self, gradients=False)  # The closure makes new gradients.
             return unfused.averaged(self, lambda: runtime.procedure.step(self, lists, closure))
         loss = loss_of(closure)
-        with unfused.Admission(self, self._check_step, gathers=True) as admission:
+        # Without options, the first launch of a group checks all its tensors before anything uses them.
+        reads_first = len(self.param_groups) > 1 or self._step_options is not NO_OPTIONS
+        check_storage = partial(refuse_freed_in, self) if reads_first and lists is runtime.kernels else None
+        with unfused.Admission(self, self._check_step, check_storage, gathers=True) as admission:
             if admission.admits_gradients():
                 unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
         return loss

@@ -1,12 +1,15 @@
 """`step` for an optimizer without a rule that `compile` has changed."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..adapters import core
 from ..managed import Closure, ManagedStep, opaque_step
 from ..options import unfused
 from ..options.ema import refuse_step_on_average
+from ..options.settings import EMA
 from ..runtime import preflight
+from ..runtime.addresses import refuse_freed_in
 from ..runtime.engine import Options
 
 if TYPE_CHECKING:
@@ -36,7 +39,10 @@ class TracedStep(ManagedStep):
     def _run_step(self, compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
         refuse_step_on_average(self)
         closure = args[0] if args else kwargs.get("closure")
-        with unfused.Admission(self, self._check_step) as admission:
+        check_storage = None
+        if self._step_options.spans_parameters:  # These read tensors before any launch has checked them.
+            check_storage = partial(refuse_freed_in, self, gradients=closure is None, only_key=EMA)
+        with unfused.Admission(self, self._check_step, check_storage) as admission:
             if callable(closure) and self._step_options.needs_norm:
                 clipping = self._clipping(closure, admission)
                 args, kwargs = (

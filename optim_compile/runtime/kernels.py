@@ -1,12 +1,12 @@
 """From a program's source to a loaded kernel: out of memory, off the disk, or freshly built."""
 
 import hashlib
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from ..adapters.tracing import compile_lock
 from ..errors import KernelUnavailable
 from ..lowerings.program import LoweringError, Program
 from ..lowerings.stages import Schedule
@@ -36,12 +36,19 @@ _NO_KERNEL = "the update cannot become a kernel"
 _loaded: dict[tuple[Source, str, torch.device], Kernel | str] = {}
 
 
+def _turn() -> AbstractContextManager[object]:
+    """Tracing patches torch for the whole process, so threads take turns, also with `torch.compile`."""
+    from ..adapters.dynamo import compile_lock
+
+    return compile_lock
+
+
 def load_kernel(source: Source, backend_name: str, device: torch.device) -> Kernel | str:
     """The kernel, or the reason that there is none."""
     key = source, backend_name, device
     if key not in _loaded:
         # Taken before the cache's file lock, in the order that a back end of Dynamo's takes them.
-        with compile_lock():
+        with _turn():
             if key not in _loaded:
                 _loaded[key] = _load(*key)
     return _loaded[key]
@@ -72,7 +79,7 @@ class _Traced:
 def load_traced_kernel(source: Source, backend_name: str, device: torch.device) -> Kernel | str:
     """For a user's code, of which only running it tells what it computes."""
     try:
-        with compile_lock():
+        with _turn():
             program, again = source.lower(), source.lower()
     except LoweringError as error:
         return f"{_NO_KERNEL}: {error}"

@@ -17,6 +17,7 @@ from ..slots import Slot, check, commit, gather, lacks_state
 from ..totals import Part, is_additive, share_of, take_totals
 from ..work import Work
 from . import memory
+from .addresses import refuse_freed_in
 from .bucket import Bucket
 from .collectives import Sharded, run_together
 from .eligibility import OVERLAP, dense_part, obstacle
@@ -26,6 +27,7 @@ from .sparse import SparseBucket
 from .spec import KernelSpec, RuleKernels, load_kernels
 
 Report = Callable[[Work, int, str], None]  # told of each parameter that runs eagerly, and why
+_PLAIN_NUMBERS = frozenset((float, int))
 _EAGER_ELSEWHERE = "another rank cannot update its shard in a kernel, and the update needs all shards"
 
 
@@ -37,9 +39,10 @@ def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
         for group in work.groups:
             rows += work.rule.scalars_of(group, work.shared)
             rows += is_new, scale
-    for value in rows:
-        if not isinstance(value, (float, int, Real)):
-            _check_tensor_scalar(value)
+    if not _PLAIN_NUMBERS.issuperset(map(type, rows)):
+        for value in rows:
+            if not isinstance(value, Real):
+                _check_tensor_scalar(value)
     return rows
 
 
@@ -127,6 +130,7 @@ class Plan:
         self._group_sizes, self._unscales = work.group_sizes, work.grad_scale is not None
         self._eager_elsewhere = _eager_elsewhere(work)
         scalar_rows(work, has_new_state=False)
+        refuse_freed_in(work.optimizer)  # New state may start from tensors that are checked only later.
         active = gather(work, self._variants)
         obstacles = {slot.index: obstacle(work, slot, self._backend) for slot in active}
         slots = sorted(active + _resting_slots(work, self._variants, self._backend), key=lambda s: s.index)
