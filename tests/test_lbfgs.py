@@ -221,8 +221,25 @@ def test_narrow_and_mixed_dtypes_follow_float64(dtypes, path):
         lbfgs("stock", [Parameter(param.detach().double().clone()) for param in params]), "stock", 1
     )
     ours = train(lbfgs(path, params), path, 1)
-    assert state_of(ours)["d"].dtype == dtypes[-1]
+    assert state_of(ours)["d"].dtype == {torch.float16: torch.float32}.get(dtypes[-1], dtypes[-1])
     assert (flat(params) - flat(params_of(exact))).abs().max() < 30 * torch.finfo(dtypes[0]).eps
+
+
+@both_paths
+@pytest.mark.parametrize("scale", [1e-3, 1, 30])
+def test_float16_trains_and_resumes_where_float32_does(scale, path):
+    def bowl(x):
+        return (x.float().square() * torch.linspace(0.1, 2, len(x))).sum() * scale
+
+    ours = lbfgs(path, make_params([(50,)], torch.float16), max_iter=20, max_eval=25)
+    first_loss = bowl(flat(params_of(ours)))
+    train(ours, path, 1, bowl)
+    resumed = lbfgs(path, copy.deepcopy(params_of(ours)))
+    resumed.load_state_dict(through_a_file(ours.state_dict()))
+    for optimizer in (ours, resumed):
+        optimizer.step(closure_of(optimizer, bowl))
+    assert bowl(flat(params_of(ours))) < 1e-3 * first_loss
+    assert torch.equal(flat(params_of(resumed)), flat(params_of(ours)))
 
 
 @both_paths

@@ -341,3 +341,39 @@ def test_the_disk_cache_goes_by_what_a_rule_computes(tmp_path):
     for scales in ("2", "3232"):
         run_python(script.format(list(scales)), env=os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)})
     assert len(list(tmp_path.rglob("*.so"))) == 2
+
+
+def _by_shape(param, grad, state, h):
+    param.sub_(grad, alpha=h.lr if param.shape[-1] == 3 else 0)
+
+
+def _by_value(param, grad, state, h):
+    if grad.sum() > 1.5:
+        param.sub_(grad)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        _by_shape,
+        _by_value,
+        lambda param, grad, state, h: param.add_(random.random()),
+        lambda param, grad, state, h: param.add_(torch.rand(())),
+    ],
+)
+def test_foreach_calls_a_rule_for_each_parameter_if_it_branches_or_draws(rule):
+    random.seed(0)
+    torch.manual_seed(0)
+    params = after(rule, "foreach").param_groups[0]["params"]
+    random.seed(0)
+    torch.manual_seed(0)
+    for param in params:
+        expected = torch.ones_like(param)
+        rule(expected, param.grad, None, SimpleNamespace(lr=0.5))
+        assert torch.equal(param, expected)
+
+
+@every_path
+def test_a_numpy_array_of_one_number_is_a_hyperparameter(path):
+    optimizer = after(lambda param, grad, state, h: param.sub_(grad, alpha=h.lr), path, lr=numpy.array(0.5))
+    assert value_of(optimizer) == 0.875

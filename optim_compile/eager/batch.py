@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..adapters.distributed import sharded_like, whole
+from ..adapters.tracing import refusing_random_ops
+from ..generators import rewound
 from ..rule import GRAD_SQUARE, Hypers, Variant, is_on_host
 from ..rule_state import RuleState, store
 from ..scalars import Scalar, is_number
@@ -90,7 +94,7 @@ def _update_each(batch: Batch, numbers: dict[str, float], hypers: Hypers) -> Non
     """All counters are among `numbers`. One state object serves all parameters, which is quicker."""
     variant, finishes = batch.variant, not batch.are_entries
     columns = dict(zip(variant.state_keys, batch.state))
-    counters = [(key, columns.pop(key), defaultdict(list)) for key in numbers]
+    counters = [(key, columns.pop(key), defaultdict[float, list[Tensor]](list)) for key in numbers]
     buffers, state = list(columns.items()), variant.state(batch.is_new, batch.param_dtype, numbers)
     values, shared = vars(state), dict(vars(state))
     size, apply = len(shared) + len(buffers), variant.apply
@@ -114,9 +118,48 @@ def _update_each(batch: Batch, numbers: dict[str, float], hypers: Hypers) -> Non
             _fill_counters(tensors, value)
 
 
+def _refuse_draw() -> None:
+    raise RuntimeError("the rule draws a random number")
+
+
+def _try_on_lists(batch: Batch, hypers: Hypers) -> bool:
+    variant, like = batch.variant, batch.params[0]
+    shapes = [(2,), (3,)] if variant.flags.get("is_vector") else [(2, 3), (2, 3, 4)]
+    ones = partial(torch.ones, dtype=like.dtype, device=like.device)
+    params, grads = ([ones(shape) for shape in shapes] for _ in range(2))
+    stored = dict(zip(variant.state_keys, batch.state))
+    counters = [[stored[key][0].clone() for _ in params] for key in variant.counter_keys]
+    buffers = [
+        [ones(item.shape_for(param), dtype=stored[item.key][0].dtype) for param in params]
+        for item in variant.buffers
+    ]
+    ((trial, numbers),) = _by_counters(batch._replace(params=params, grads=grads, state=counters + buffers))
+    with rewound() as generators, refusing_random_ops(_refuse_draw):
+        try:
+            with generators.watching():
+                for name in variant.rule.totals:
+                    list(_terms(trial, numbers, name, hypers, None, foreach=True))
+                _update_lists(trial, numbers, hypers, TensorList)
+        except Exception:  # The for-loop raises it again if the rule itself is at fault.
+            return False
+    return not generators.has_drawn
+
+
+_takes_lists: WeakKeyDictionary[Variant, bool] = WeakKeyDictionary()
+
+
+def can_take_lists(batch: Batch, hypers: Hypers) -> bool:
+    """False for a user's rule that branches on a tensor or draws, so that it needs a call for each."""
+    if batch.variant.rule.name:
+        return True
+    if batch.variant not in _takes_lists:
+        _takes_lists[batch.variant] = _try_on_lists(batch, hypers)
+    return _takes_lists[batch.variant]
+
+
 def update(batch: Batch, hypers: Hypers, has_tensor_hypers: bool, foreach: bool) -> None:
     for part, numbers in _by_counters(batch.as_real()):
-        if foreach:
+        if foreach and can_take_lists(part, hypers):
             _update_lists(part, numbers, hypers, TensorList)
         elif has_tensor_hypers or len(numbers) < len(batch.variant.counter_keys):
             for row in range(len(part.params)):
@@ -207,6 +250,7 @@ def total(
     if batch.grads[0].is_sparse or batch.grads[0].is_conj() or batch.params[0].is_conj():
         batch, _ = _plain_copy(batch)
     batch = batch.as_real()
+    foreach = foreach and (name == GRAD_SQUARE or can_take_lists(batch, hypers))
     scale = None if grad_scale is None else grad_scale.reshape(()).to(batch.grads[0].device)
     parts = [(batch, {})] if name == GRAD_SQUARE else _by_counters(batch)
     terms = [term for part, numbers in parts for term in _terms(part, numbers, name, hypers, scale, foreach)]

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.tracing import is_fake
+from ..adapters.tracing import is_fake, map_leaves
 from ..wrappers import unwrapped
 from .blank_averages import look_for_blanks, states_of
 from .precision import at_least_float32
@@ -77,7 +78,7 @@ class Loading:
     """Torch casts all state to its parameter's dtype. What has a dtype of its own goes around that."""
 
     def __init__(self) -> None:
-        self._kept: dict[Tensor, dict[str, Tensor]] = {}
+        self._kept: dict[Tensor, dict[str, Any]] = {}
 
     def before(self, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
         states = dict(state_dict["state"])
@@ -85,8 +86,8 @@ class Loading:
             states[number] = state = dict(states[number])
             # The flattened form of torch.distributed.checkpoint has an empty dict for a key that it lacks.
             found = {key: state.pop(key) for key in (EMA, NOISE_COUNTER) if key in state}
-            found |= optimizer._take_buffers(param, state)
-            self._kept[param] = {key: value for key, value in found.items() if isinstance(value, Tensor)}
+            found = {key: value for key, value in found.items() if isinstance(value, Tensor)}
+            self._kept[param] = found | optimizer._take_buffers(param, state)
         # It also strips an empty group of its hyperparameters.
         groups = list(state_dict["param_groups"])
         for index, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
@@ -97,9 +98,10 @@ class Loading:
     def after(self, optimizer: Any) -> None:
         for param, kept in self._kept.items():
             for key, value in kept.items():
-                if key != NOISE_COUNTER:
-                    dtype = at_least_float32(param.dtype) if key == EMA else value.dtype
-                    optimizer.state[param][key] = value.to(param.device, dtype)
+                if key == EMA:
+                    optimizer.state[param][key] = value.to(param.device, at_least_float32(param.dtype))
+                elif key != NOISE_COUNTER:
+                    optimizer.state[param][key] = map_leaves(methodcaller("to", param.device), value, Tensor)
                 elif value.isfinite():  # torch's float16 may have overflowed it; then it starts again
                     optimizer.state[param][key] = value.to("cpu", torch.float64)
         has_state = any(state for _, state in states_of(optimizer))

@@ -96,6 +96,8 @@ class FlatParameters:
         self._lists, self._params = lists, [param for param in params if param.numel()]
         self._reals = list(map(_as_real, self._params))
         dtype = reduce(torch.promote_types, {param.dtype.to_real() for param in params})
+        if dtype is torch.float16:  # Products of gradients underflow in it, and their inverses overflow.
+            dtype = torch.float32
         self.layout = Layout([real.shape for real in self._reals], dtype, devices.pop())
 
     def read_gradient(self, into: Vector, sign: float, direction: Vector | None) -> tuple[float, float]:

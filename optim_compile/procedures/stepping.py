@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import zero
@@ -10,6 +11,7 @@ from ..managed import Closure, ManagedStep, loss_of, opaque_step
 from ..options import unfused
 from ..options.ema import refuse_step_on_average
 from ..options.settings import NO_OPTIONS, StepOptions
+from ..rule import FLOAT16
 from ..runtime import preflight
 from ..runtime.addresses import refuse_freed_in
 from ..runtime.engine import Options
@@ -66,6 +68,11 @@ class ProcedureStep(ManagedStep):
             if admission.admits_gradients():
                 unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
         return loss
+
+    def _take_buffers(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        if not self.procedure.searches or param.dtype not in FLOAT16:
+            return {}
+        return {key: state.pop(key) for key in list(state)}  # LBFGS keeps those in float32.
 
     def _check_step(self, is_first: bool) -> None:
         if is_first:

@@ -13,6 +13,7 @@ from ..adapters.distributed import groups_of, is_dtensor, local
 from ..eager.slot_updates import announce, total_of_slots, update_slots
 from ..options.precision import variant_for
 from ..rule import Variant
+from ..scalars import as_python
 from ..slots import Slot, check, commit, gather, lacks_state
 from ..totals import Part, is_additive, share_of, take_totals
 from ..work import Work
@@ -40,6 +41,7 @@ def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
             rows += work.rule.scalars_of(group, work.shared)
             rows += is_new, scale
     if not _PLAIN_NUMBERS.issuperset(map(type, rows)):
+        rows = list(map(as_python, rows))
         for value in rows:
             if not isinstance(value, Real):
                 _check_tensor_scalar(value)
