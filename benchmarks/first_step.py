@@ -12,7 +12,7 @@ import time
 import torch
 
 import optim_compile as oc
-from optim_compile.measuring.parameter_sets import shapes_of
+from optim_compile.tools.measuring.parameter_sets import shapes_of
 
 WAYS = {
     "stock torch.compile": lambda params: torch.compile(torch.optim.AdamW(params, foreach=True).step),

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from optim_compile.measuring.cells import KERNEL_PATHS, Cell
-from optim_compile.measuring.contenders import Subject
-from optim_compile.measuring.contest import Contest, new_run
-from optim_compile.measuring.parameter_sets import SETS
-from optim_compile.measuring.results import Result
+from optim_compile.tools.measuring.cells import KERNEL_PATHS, Cell
+from optim_compile.tools.measuring.contenders import Subject
+from optim_compile.tools.measuring.contest import Contest, new_run
+from optim_compile.tools.measuring.parameter_sets import SETS
+from optim_compile.tools.measuring.results import Result
 
 BANDWIDTH_SET, SHARE_OF_COPY, SPEEDUP = "gpt2", 0.9, 2.0
 JUDGED, RIVALS = "compile", ("torch-fused", "torch-compiled")

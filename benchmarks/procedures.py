@@ -9,7 +9,7 @@ import torch
 from torch.nn import Parameter
 
 import optim_compile as oc
-from optim_compile.measuring.parameter_sets import shapes_of
+from optim_compile.tools.measuring.parameter_sets import shapes_of
 
 TRANSFORMER = shapes_of("matrices")
 # A vector of GPT-2 takes half a gigabyte, and a contender holds about a dozen besides its history.

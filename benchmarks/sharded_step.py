@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import optim_compile as oc
-from optim_compile.measuring.timing import medians
+from optim_compile.tools.measuring.timing import medians
 
 SHAPES = [(64, 64), (64,)] * 200
 

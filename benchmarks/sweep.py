@@ -20,9 +20,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: TID251
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
-from optim_compile.harness.parity import differences
-from optim_compile.harness.trial import MakeOptimizer, Problem, Trial
+from optim_compile.tools.harness.launches import count_launches
+from optim_compile.tools.harness.parity import differences
+from optim_compile.tools.harness.trial import MakeOptimizer, Problem, Trial
 
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50

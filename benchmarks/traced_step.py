@@ -12,8 +12,8 @@ import timm.optim
 import torch
 
 import optim_compile as oc
-from optim_compile.measuring.floor import floor_of, traffic_of
-from optim_compile.measuring.workloads import workload_of
+from optim_compile.tools.measuring.floor import floor_of, traffic_of
+from optim_compile.tools.measuring.workloads import workload_of
 
 WAYS = {
     "stock": lambda optimizer: torch.compile(optimizer.step),

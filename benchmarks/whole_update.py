@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from optim_compile import cli
-from optim_compile.measuring.parameter_sets import EMBEDDINGS, SETS
+from optim_compile.tools import cli
+from optim_compile.tools.measuring.parameter_sets import EMBEDDINGS, SETS
 
 CASES = {
     "options": ["AdamW", "--option", "clip+ema", "clip+ema+bf16-state"],

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
+from optim_compile.testing import count_launches
 
 STEPS, BATCH, HELD_OUT = 600, 64, 300
 

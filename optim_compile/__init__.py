@@ -7,9 +7,9 @@ from .errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
     from .compiling import compile
-    from .explaining.run import explain
-    from .installing import install, uninstall
-    from .managed import set_options
+    from .frontend.ema import ema_state_dict, ema_weights
+    from .frontend.installing import install, uninstall
+    from .frontend.optimizer import set_options
     from .optimizers import (
         ASGD,
         LBFGS,
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
         SparseAdam,
     )
     from .optimizers.base import RuleOptimizer
-    from .options.ema import ema_state_dict, ema_weights
-    from .rule import Buffer, Counter, Rule
-    from .rule_ops import at_least, at_most, mean_square, squared_norm, where
+    from .rules.ops import at_least, at_most, mean_square, squared_norm, where
+    from .rules.rule import Buffer, Counter, Rule
+    from .tools.explaining.run import explain
 
 __all__ = [
     "ASGD",
@@ -75,12 +75,12 @@ __all__ = [
 _MODULES = {
     "compile": "compiling",
     "RuleOptimizer": "optimizers.base",
-    **dict.fromkeys(("install", "uninstall"), "installing"),
-    "explain": "explaining.run",
-    "set_options": "managed",
-    **dict.fromkeys(("ema_state_dict", "ema_weights"), "options.ema"),
-    **dict.fromkeys(("Buffer", "Counter", "Rule"), "rule"),
-    **dict.fromkeys(("at_least", "at_most", "mean_square", "squared_norm", "where"), "rule_ops"),
+    **dict.fromkeys(("install", "uninstall"), "frontend.installing"),
+    "explain": "tools.explaining.run",
+    "set_options": "frontend.optimizer",
+    **dict.fromkeys(("ema_state_dict", "ema_weights"), "frontend.ema"),
+    **dict.fromkeys(("Buffer", "Counter", "Rule"), "rules.rule"),
+    **dict.fromkeys(("at_least", "at_most", "mean_square", "squared_norm", "where"), "rules.ops"),
 }
 
 

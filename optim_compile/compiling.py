@@ -14,16 +14,16 @@ from . import optimizers
 from .adapters import core
 from .adapters.stock_steps import StepCode
 from .errors import FallbackError, FallbackWarning
-from .managed import ManagedStep
-from .options.checkpoints import refuse_cast_state
-from .options.settings import NO_OPTIONS, OptionKeywords
-from .procedures.stepping import ProcedureStep
-from .reroll.stepping import TracedStep
-from .rule import Rule
-from .runtime.engine import Options
+from .frontend.checkpoints import refuse_cast_state
+from .frontend.optimizer import ManagedStep
+from .frontend.stepping import RuleStep
+from .frontend.wrappers import rebind, unwrapped
+from .recording.traced_stepper import TracedStep
+from .rules.options import NO_OPTIONS, OptionKeywords
+from .rules.rule import Rule
 from .runtime.kernels import BACKENDS
-from .stepping import RuleStep
-from .wrappers import rebind, unwrapped
+from .step.kernel_path import Options
+from .step.procedure_stepper import ProcedureStep
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 

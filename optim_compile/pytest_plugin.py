@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .harness import counts
+from .tools.harness import counts
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,7 +33,7 @@ class KernelCounts:
         `name` defaults to the test's id, and `backend` to the one whose kernel ran.
         """
         __tracebackhide__ = True
-        from .harness.launches import count_launches
+        from .tools.harness.launches import count_launches
 
         if backend is not None and backend not in counts.BACKENDS:
             raise ValueError(f"backend must be one of {counts.BACKENDS}, not {backend!r}")

@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from .harness.checks import References, compiled_trial, device_for
-from .harness.launches import Launches, count_launches
-from .harness.trial import STEPS, MakeOptimizer, Problem
+from .tools.harness.checks import References, compiled_trial, device_for
+from .tools.harness.launches import Launches, count_launches
+from .tools.harness.trial import STEPS, MakeOptimizer, Problem
 
 __all__ = ["Launches", "assert_parity", "count_launches"]
 

@@ -7,8 +7,8 @@ import torch
 import optim_compile as oc
 import optim_compile.lowerings
 import optim_compile.polyfills
-from optim_compile.cli import main
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.cli import main
+from optim_compile.tools.harness.launches import count_launches
 
 for package in (oc, oc.lowerings, oc.polyfills):
     assert Path(package.__file__).resolve().is_relative_to(Path.cwd().resolve()), package.__file__

@@ -26,9 +26,9 @@ from torch.nn.utils import clip_grad_norm_
 import optim_compile as oc
 from optim_compile.adapters import core
 from optim_compile.adapters.distributed import local, whole
-from optim_compile.eager import slot_updates
-from optim_compile.harness.launches import count_launches
 from optim_compile.ranks import agreement, transport
+from optim_compile.step.eager import slot_updates
+from optim_compile.tools.harness.launches import count_launches
 
 RANKS, ODD = 4, 1  # the odd rank is the one that differs
 SHAPES = [(8, 4), (5, 6), (4, 4), (6, 3), (3, 5), (4, 2)]
@@ -138,7 +138,7 @@ def no_compiler(applies):
         return "no C++ compiler was found"
 
     with (
-        patch("optim_compile.runtime.plan.load_kernels", refuse) if applies else nullcontext(),
+        patch("optim_compile.step.plan.load_kernels", refuse) if applies else nullcontext(),
         patch("optim_compile.runtime.lists.load_kernel", refuse) if applies else nullcontext(),
     ):
         yield

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optim_compile as oc
 from optim_compile.adapters.distributed import whole
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.harness.launches import count_launches
 
 OPTIONS = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.8}
 NARROW = OPTIONS | {"state_dtype": torch.bfloat16}

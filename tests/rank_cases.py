@@ -51,7 +51,7 @@ class Cases(dict):
 
     def run_forked(self, folder, ranks):
         """Forked ranks share the seconds that importing torch and Inductor takes."""
-        importlib.import_module("optim_compile.lowerings.tracing")
+        importlib.import_module("optim_compile.lowerings.ir.tracing")
 
         def run_rank(rank):
             timeout = timedelta(seconds=60)

@@ -13,8 +13,8 @@ from torch.nn import Parameter
 from torch.nn.utils import clip_grad_norm_
 
 import optim_compile as oc
-from optim_compile.harness.configs import CONFIGS
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.harness.configs import CONFIGS
+from optim_compile.tools.harness.launches import count_launches
 
 NAMES = [
     "SGD",

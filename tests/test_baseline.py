@@ -10,8 +10,8 @@ import torch
 from support import build, params_of, set_grads, step_checked
 from torch.utils.cpp_extension import include_paths
 
-from optim_compile.cli import main
-from optim_compile.harness import baseline
+from optim_compile.tools.cli import main
+from optim_compile.tools.harness import baseline
 
 
 @cache

@@ -10,11 +10,11 @@ import torch
 from support import make_params, set_grads
 
 import optim_compile as oc
-from optim_compile.cli import main
-from optim_compile.measuring.cells import PATH_GROUPS, Cell
-from optim_compile.measuring.contenders import Subject
-from optim_compile.measuring.results import Result, Run
-from optim_compile.measuring.workloads import workload_of
+from optim_compile.tools.cli import main
+from optim_compile.tools.measuring.cells import PATH_GROUPS, Cell
+from optim_compile.tools.measuring.contenders import Subject
+from optim_compile.tools.measuring.results import Result, Run
+from optim_compile.tools.measuring.workloads import workload_of
 
 TIMES = {"for-loop": 4.4, "foreach": 3.6, "fused": 2.2, "compile": 1.0, "floor": 0.5}
 TIMES |= {"torch-for-loop": 4.0, "torch-foreach": 3.0, "torch-fused": 2.0}

@@ -17,8 +17,8 @@ from support import GPU, device_of, make_params, params_of, set_grads, snapshot,
 from torch.nn import Parameter
 
 import optim_compile as oc
-from optim_compile.explaining.words import listed
 from optim_compile.testing import assert_parity
+from optim_compile.tools.explaining.words import listed
 
 MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
 

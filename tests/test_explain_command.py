@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from optim_compile.cli import main
+from optim_compile.tools.cli import main
 
 SCRIPT = """
     import sys

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import optim_compile as oc
-from optim_compile.adapters.stock_inductor import recorded_triton
-from optim_compile.lowerings import foreach_table
-from optim_compile.lowerings.foreach_adapter import overload_name
+from optim_compile.lowerings.foreach import table
+from optim_compile.lowerings.foreach.pass_adapter import overload_name
+from optim_compile.tools.stock_inductor_adapter import recorded_triton
 
 aten = torch.ops.aten
 ALREADY_LOWERED = ("mul.Tensor", "div.Tensor", "pow.List")
@@ -34,7 +34,7 @@ def functional_overloads():
 
 
 OVERLOADS = functional_overloads()
-COMPARED = sorted({*foreach_table.FALLBACKS, *ALREADY_LOWERED})
+COMPARED = sorted({*table.FALLBACKS, *ALREADY_LOWERED})
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +46,9 @@ def installed(graphs):
 def test_no_overload_is_left_to_fall_back():
     decomposed = decomposition.select_decomp_table()
     stock = {name for name, op in OVERLOADS.items() if op in lowering.foreach_ops or op in decomposed}
-    ours = {*foreach_table.FALLBACKS, *foreach_table.LIBRARY_CALLS}
+    ours = {*table.FALLBACKS, *table.LIBRARY_CALLS}
     assert sorted(OVERLOADS.keys() - stock - ours) == []
-    assert foreach_table.FALLBACKS.keys() <= OVERLOADS.keys()
+    assert table.FALLBACKS.keys() <= OVERLOADS.keys()
 
 
 class Calls(TorchDispatchMode):

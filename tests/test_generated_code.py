@@ -11,11 +11,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import optim_compile as oc
-from optim_compile.lowerings.stages import Schedule
-from optim_compile.options.pieces import GRAD_SQUARE
+from optim_compile.lowerings.ir.stages import Schedule
+from optim_compile.rules.transforms import GRAD_SQUARE
 from optim_compile.runtime import cpp_backend, triton_backend
 from optim_compile.runtime.kernels import locate
-from optim_compile.runtime.spec import KernelSpec
+from optim_compile.step.spec import KernelSpec
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 

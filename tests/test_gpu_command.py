@@ -9,8 +9,8 @@ import pytest
 from gpu_budget import by_worth
 from gpu_cell import verdict
 
-from optim_compile.measuring.cells import Cell
-from optim_compile.measuring.results import Result
+from optim_compile.tools.measuring.cells import Cell
+from optim_compile.tools.measuring.results import Result
 
 
 def test_without_a_card_it_says_so_and_fails():

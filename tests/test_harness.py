@@ -9,18 +9,18 @@ import pytest
 import torch
 from support import NAMES, RULE_CONFIGS
 
-from optim_compile.cli import main
-from optim_compile.harness import counts
-from optim_compile.harness.checks import ConfigCheck, References
-from optim_compile.harness.configs import CONFIGS, INVALID, Config
-from optim_compile.harness.launches import count_launches
-from optim_compile.harness.parity import TOLERANCES, relative_error
-from optim_compile.harness.trial import Problem, Trial
+from optim_compile.tools.cli import main
+from optim_compile.tools.harness import counts
+from optim_compile.tools.harness.checks import ConfigCheck, References
+from optim_compile.tools.harness.configs import CONFIGS, INVALID, Config
+from optim_compile.tools.harness.launches import count_launches
+from optim_compile.tools.harness.parity import TOLERANCES, relative_error
+from optim_compile.tools.harness.trial import Problem, Trial
 
 PLANTED = textwrap.dedent("""
     import torch
     import optim_compile as oc
-    from optim_compile.rule import Rule
+    from optim_compile import Rule
 
     def sgd(param, grad, state, h):
         param.sub_(grad, alpha=h.lr)
@@ -196,7 +196,7 @@ def test_a_fallback_fails_with_its_cause(run, monkeypatch):
 
 
 def test_an_extra_launch_fails(run, monkeypatch):
-    from optim_compile.runtime.bucket import Bucket
+    from optim_compile.step.bucket import Bucket
 
     launch = Bucket.launch
     monkeypatch.setattr(Bucket, "launch", lambda *args: (launch(*args), torch.empty(1).zero_())[0])

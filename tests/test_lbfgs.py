@@ -20,9 +20,9 @@ from support import changes_nothing, device_of, make_params, params_of, snapshot
 from torch.nn import Parameter
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
-from optim_compile.procedures import flat_vectors, vector_queue
-from optim_compile.procedures.line_search import Point, StrongWolfe
+from optim_compile.step.procedures import flat_vectors, vector_queue
+from optim_compile.step.procedures.line_search import Point, StrongWolfe
+from optim_compile.tools.harness.launches import count_launches
 
 SHAPES = [(5, 3), (7,), (), (2, 3, 4)]
 WOLFE = {"line_search_fn": "strong_wolfe"}

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import make_params, set_grads
 
-from optim_compile.measuring.floor import floor_of, traffic_of
-from optim_compile.measuring.parameter_sets import shapes_of
+from optim_compile.tools.measuring.floor import floor_of, traffic_of
+from optim_compile.tools.measuring.parameter_sets import shapes_of
 
 
 def gpt2():

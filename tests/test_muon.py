@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from torch.testing._internal.two_tensor import TwoTensor
 
 import optim_compile as oc
-from optim_compile.procedures import newton_schulz
+from optim_compile.step.procedures import newton_schulz
 
 SHAPES = [(12, 20), (20, 12), (16, 16), (12, 20), (16, 16), (5, 3), (1, 7)]
 

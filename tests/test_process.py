@@ -17,7 +17,7 @@ from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._subclasses import FakeTensorMode
 
 import optim_compile as oc
-from optim_compile.reroll import engine
+from optim_compile.recording import tracer
 from optim_compile.runtime import cpp_backend
 
 
@@ -35,7 +35,7 @@ def globals_of_torch():
 
 
 def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
-    monkeypatch.setattr(engine, "_LONG_STATE", 0)
+    monkeypatch.setattr(tracer, "_LONG_STATE", 0)
     launched, launch = [], cpp_backend._Launcher.__call__
 
     def counted(*args):
@@ -101,7 +101,7 @@ def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_only_a_short_state_is_walked_for_its_keys(is_long, monkeypatch):
-    monkeypatch.setattr(engine, "_LONG_STATE", 0 if is_long else 100)
+    monkeypatch.setattr(tracer, "_LONG_STATE", 0 if is_long else 100)
     optimizer, walk, walks = oc.compile(Loop(make_params(), rebinds_state)), utils.dict_keys_getitem, []
     set_grads(params_of(optimizer), 0)
     for _ in range(3):

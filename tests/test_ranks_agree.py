@@ -17,10 +17,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optim_compile as oc
 from optim_compile.adapters import core
-from optim_compile.eager.reductions import reduces_tensors
-from optim_compile.harness.launches import count_launches
-from optim_compile.options.settings import StepOptions
 from optim_compile.ranks import transport
+from optim_compile.rules.options import StepOptions
+from optim_compile.step.eager.reductions import reduces_tensors
+from optim_compile.tools.harness.launches import count_launches
 
 
 def test_every_case_on_four_ranks(tmp_path):

@@ -13,7 +13,7 @@ from support import assert_same, changes_nothing, device_of, every_backend, make
 from torch.nn import Parameter
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.harness.launches import count_launches
 
 
 class Loop(torch.optim.Optimizer):
@@ -238,7 +238,7 @@ def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
 
 
 def test_a_long_state_is_looked_up_by_index(monkeypatch):
-    monkeypatch.setattr("optim_compile.reroll.engine._LONG_STATE", 0)
+    monkeypatch.setattr("optim_compile.recording.tracer._LONG_STATE", 0)
     walks, walk = [], torch._dynamo.utils.dict_keys_getitem
     monkeypatch.setattr(
         torch._dynamo.utils, "dict_keys_getitem", lambda *args: walks.append(1) or walk(*args)

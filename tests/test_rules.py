@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optim_compile as oc
 from optim_compile.optimizers.base import RuleOptimizer
-from optim_compile.rule import Buffer, Counter, Rule
-from optim_compile.rule_ops import where
+from optim_compile.rules.ops import where
+from optim_compile.rules.rule import Buffer, Counter, Rule
 
 
 def optimizer_with(update, path, key="moment"):

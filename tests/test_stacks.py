@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, StepLR
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.harness.launches import count_launches
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from rank_cases import Cases, close
 from torch.nn.utils import clip_grad_norm_
 
 import optim_compile as oc
-from optim_compile.harness.launches import count_launches
+from optim_compile.tools.harness.launches import count_launches
 
 CASES = Cases()
 case = CASES.register

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..ranks.transport import device_for
+from optim_compile.ranks.transport import device_for
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

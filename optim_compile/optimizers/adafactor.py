@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
-from ..rule_ops import at_least, at_most, mean_square, where
+from optim_compile.rules.ops import at_least, at_most, mean_square, where
+from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
+
 from .base import Number, Params, RuleOptimizer, arguments, require_one_element
 from .terms import add_scaled_
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from ..new_state import initial_state
-from ..options.blank_averages import states_of
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
+from optim_compile.rules.new_state import initial_state
+from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
+from optim_compile.step.blank_averages import states_of
+
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
+from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
+
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import with_l2
 

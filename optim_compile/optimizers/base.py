@@ -8,10 +8,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..new_state import make_counter
-from ..options.settings import OptionKeywords
-from ..rule import Counter
-from ..stepping import RuleStep
+from optim_compile.frontend.stepping import RuleStep
+from optim_compile.rules.new_state import make_counter
+from optim_compile.rules.options import OptionKeywords
+from optim_compile.rules.rule import Counter
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Number = float | Tensor

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..rule import Buffer, Elements, Hypers, Rule, State
-from ..rule_ops import at_least, at_most, squared_norm, where
+from optim_compile.rules.ops import at_least, at_most, squared_norm, where
+from optim_compile.rules.rule import Buffer, Elements, Hypers, Rule, State
+
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import add_scaled_, average_square_
 

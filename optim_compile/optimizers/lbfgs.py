@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..managed import Closure, loss_of
-from ..procedures.flat_vectors import FlatParameters, Vector, columns_of, largest_of
-from ..procedures.lbfgs_memory import Memory
-from ..procedures.line_search import Point, StrongWolfe
-from ..procedures.stepping import ProcedureStep
-from ..runtime.lists import Lists
+from optim_compile.frontend.optimizer import Closure, loss_of
+from optim_compile.runtime.lists import Lists
+from optim_compile.step.procedure_stepper import ProcedureStep
+from optim_compile.step.procedures.flat_vectors import FlatParameters, Vector, columns_of, largest_of
+from optim_compile.step.procedures.lbfgs_memory import Memory
+from optim_compile.step.procedures.line_search import Point, StrongWolfe
+
 from .base import Number, Params, arguments, require_non_negative
 
 

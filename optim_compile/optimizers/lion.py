@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..rule import Buffer, Elements, Hypers, Rule, State
+from optim_compile.rules.rule import Buffer, Elements, Hypers, Rule, State
+
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 
 

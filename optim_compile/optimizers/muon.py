@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..managed import Closure, loss_of
-from ..procedures.newton_schulz import Iteration, Scratch, batches
-from ..procedures.stepping import ProcedureStep
-from ..runtime.eligibility import refuse_fused_on_meta
-from ..runtime.lists import Lists
-from ..scalars import as_python
+from optim_compile.frontend.optimizer import Closure, loss_of
+from optim_compile.rules.scalars import as_python
+from optim_compile.runtime.lists import Lists
+from optim_compile.step.eligibility import refuse_fused_on_meta
+from optim_compile.step.procedure_stepper import ProcedureStep
+from optim_compile.step.procedures.newton_schulz import Iteration, Scratch, batches
+
 from .base import Number, Params, arguments, require_one_element
 
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {

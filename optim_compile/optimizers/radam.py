@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
-from ..rule_ops import at_least, where
+from optim_compile.rules.ops import at_least, where
+from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
+
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
 from .terms import apply_weight_decay, average_square_
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..rule import Buffer, Counter, Elements, Hypers, Rule, State
+from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
+
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import average_square_, with_l2
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..rule import Buffer, Elements, Hypers, Rule, State
-from ..rule_ops import where
+from optim_compile.rules.ops import where
+from optim_compile.rules.rule import Buffer, Elements, Hypers, Rule, State
+
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
 from .terms import with_l2
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..rule import Elements, Hypers
-from ..scalars import Scalar
+from optim_compile.rules.rule import Elements, Hypers
+from optim_compile.rules.scalars import Scalar
 
 
 def with_l2(grad: Elements, param: Elements, h: Hypers) -> Elements:

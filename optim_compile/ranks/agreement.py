@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..adapters import core
-from ..errors import first_line
-from ..options.readings import Flag
-from ..totals import Part
+from optim_compile.adapters import core
+from optim_compile.errors import first_line
+from optim_compile.step.readings import Flag
+from optim_compile.step.totals import Part
+
 from .hidden_shards import refuse_hidden_shards
 from .layout import Axis, sum_over
 from .refusals import HostCopy, raise_everywhere
@@ -22,7 +23,7 @@ from .roll_call import FAULTS, FOUND_INF, HEADER, TOTAL, Answer
 from .team import Team
 
 if TYPE_CHECKING:
-    from ..managed import ManagedStep
+    from optim_compile.frontend.optimizer import ManagedStep
 
 Result = TypeVar("Result")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..adapters.distributed import has_fsdp1_shards
+from optim_compile.adapters.distributed import has_fsdp1_shards
 
 
 def _are_deepspeed_partitions(params: Sequence[Tensor]) -> bool:

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..adapters.distributed import mesh_of, shard_count
+from optim_compile.adapters.distributed import mesh_of, shard_count
+
 from .transport import all_reduce
 
 if TYPE_CHECKING:

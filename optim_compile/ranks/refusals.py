@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import errors
+from optim_compile import errors
+
 from .layout import Axis
 
 

@@ -7,17 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import zero
-from ..adapters import core
-from ..adapters.distributed import sharding_of
-from ..options.readings import dtype_and_device
-from ..options.settings import LeftBehind
+from optim_compile.adapters import core
+from optim_compile.adapters.distributed import sharding_of
+from optim_compile.frontend import zero
+from optim_compile.rules.options import LeftBehind
+from optim_compile.step.readings import dtype_and_device
+
 from .layout import Layout
 from .refusals import HostCopy
 from .roll_call import RollCall
 
 if TYPE_CHECKING:
-    from ..managed import ManagedStep
+    from optim_compile.frontend.optimizer import ManagedStep
 
 _is_initialized: Callable[[], bool] = dist.is_initialized if dist.is_available() else bool
 

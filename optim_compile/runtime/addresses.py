@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters import core, tensor_walk
-from ..adapters.distributed import local
-from ..errors import KernelUnavailable
+from optim_compile.adapters import core, tensor_walk
+from optim_compile.adapters.distributed import local
+from optim_compile.errors import KernelUnavailable
+
 from . import cpp_backend
 from .memory import fits_storage, has_address
 

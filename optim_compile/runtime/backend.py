@@ -10,11 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..adapters import core
-from ..adapters.distributed import is_dtensor
-from ..lowerings.program import Program
-from ..lowerings.stages import Schedule
-from ..lowerings.table import Shape
+from optim_compile.adapters import core
+from optim_compile.adapters.distributed import is_dtensor
+from optim_compile.lowerings.ir.program import Program
+from optim_compile.lowerings.ir.stages import Schedule
+from optim_compile.lowerings.ir.table import Shape
+
 from .cache import Manifest
 from .memory import is_channels_last
 from .observing import OBSERVER

@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..errors import FallbackWarning
+from optim_compile.errors import FallbackWarning
 
 Manifest = dict[str, Any]
 Build = Callable[[Path], Manifest]  # writes the artifact to the path

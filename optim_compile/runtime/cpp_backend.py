@@ -17,10 +17,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..errors import KernelUnavailable
-from ..lowerings import cpp, cpp_layout
-from ..lowerings.stages import Schedule
-from ..lowerings.table import Shape
+from optim_compile.errors import KernelUnavailable
+from optim_compile.lowerings.cpp import layout, printer
+from optim_compile.lowerings.ir.stages import Schedule
+from optim_compile.lowerings.ir.table import Shape
+
 from . import thread_pool
 from .backend import ALL_STAGES, LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
 from .cache import Manifest, fetch
@@ -71,7 +72,7 @@ def _compile(source: str, artifact: Path) -> Manifest:
 
 def build_library(source: str) -> Path:
     """For code that is no kernel."""
-    from ..adapters.dynamo import compile_lock
+    from optim_compile.adapters.dynamo import compile_lock
 
     name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + ".library"
     with compile_lock:
@@ -83,21 +84,21 @@ def library_of(source: str) -> ctypes.CDLL:
 
 
 def build(schedule: Schedule, artifact: Path) -> Manifest:
-    source = cpp.generate(schedule)
+    source = printer.generate(schedule)
     _compile(source, artifact)
-    areas = list(cpp_layout.areas_of(schedule).values())
-    return common_manifest(schedule, source) | {"areas": areas, "is_batched": cpp_layout.is_batched(schedule)}
+    areas = list(layout.areas_of(schedule).values())
+    return common_manifest(schedule, source) | {"areas": areas, "is_batched": layout.is_batched(schedule)}
 
 
 class _Launcher:
     def __init__(
         self, function: Any, manifest: Manifest, table: "array[int]", shapes: Sequence[Shape]
     ) -> None:
-        rows, areas = len(shapes), [cpp_layout.Area(*area) for area in manifest["areas"]]
+        rows, areas = len(shapes), [layout.Area(*area) for area in manifest["areas"]]
         shape_table, words = (
             (table, 0)
             if manifest["is_elementwise"]
-            else cpp_layout.shape_table(shapes, areas, manifest["is_batched"])
+            else layout.shape_table(shapes, areas, manifest["is_batched"])
         )
         # NumPy's memory, so that no mode or default of torch's has a say in it.
         slots, scratch = numpy.zeros((manifest["slots"], rows)), numpy.empty(words + 8)
@@ -127,6 +128,6 @@ class _Launcher:
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:
-    function = getattr(ctypes.CDLL(str(artifact)), cpp.ENTRY_POINT)  # CDLL releases the GIL for a call
+    function = getattr(ctypes.CDLL(str(artifact)), printer.ENTRY_POINT)  # CDLL releases the GIL for a call
     function.restype = None
     return partial(_Launcher, function, manifest)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .. import lowerings, polyfills
+from optim_compile import lowerings, polyfills
 
 
 @cache

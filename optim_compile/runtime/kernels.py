@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from ..errors import KernelUnavailable
-from ..lowerings.program import LoweringError, Program
-from ..lowerings.stages import Schedule
+from optim_compile.errors import KernelUnavailable
+from optim_compile.lowerings.ir.program import LoweringError, Program
+from optim_compile.lowerings.ir.stages import Schedule
+
 from . import cache, cpp_backend, triton_backend
 from .backend import COMPILE_RANGE, Backend, Kernel, Source, profiled
 from .fingerprint import package_digest
@@ -38,7 +39,7 @@ _loaded: dict[tuple[Source, str, torch.device], Kernel | str] = {}
 
 def _turn() -> AbstractContextManager[object]:
     """Tracing patches torch for the whole process, so threads take turns, also with `torch.compile`."""
-    from ..adapters.dynamo import compile_lock
+    from optim_compile.adapters.dynamo import compile_lock
 
     return compile_lock
 

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..adapters import core
-from ..lowerings.program import Input, Kind, Program
-from ..polyfills.mode import PolyfillMode
+from optim_compile.adapters import core
+from optim_compile.lowerings.ir.program import Input, Kind, Program
+from optim_compile.polyfills.mode import PolyfillMode
+from optim_compile.step.eligibility import OVERLAP, row_obstacle
+from optim_compile.step.kernel_path import Fallbacks, Options
+
 from . import memory
 from .addresses import addresses_of, freed_error, refuse_freed
 from .backend import Kernel
-from .eligibility import OVERLAP, row_obstacle
-from .engine import Fallbacks, Options
 from .kernels import backend_for, load_kernel
 from .pointer_table import PointerTable
 
@@ -62,7 +63,7 @@ class _Source(NamedTuple):
 
     @core.never_traced
     def lower(self) -> Program:
-        from ..lowerings.tracing import lower_update
+        from optim_compile.lowerings.ir.tracing import lower_update
 
         def update(tensors: list[Tensor]) -> list[Tensor]:
             with PolyfillMode():

@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..adapters import core
+from optim_compile.adapters import core
 
 _END_OF_MEMORY = (1 << 63) - 1
 _MANY = 48  # from here on NumPy is quicker than a search for each

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from array import array
 
-    from ..lowerings.table import Shape
-    from ..reroll.graph_runner import GraphRunner
+    from optim_compile.lowerings.ir.table import Shape
+    from optim_compile.recording.graph_runner import GraphRunner
+
     from .backend import Kernel, Launcher
 
 

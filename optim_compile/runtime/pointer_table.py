@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 
-from ..lowerings.table import FIRST_ADDRESS, Shape
+from optim_compile.lowerings.ir.table import FIRST_ADDRESS, Shape
 
 
 class PointerTable:

@@ -13,7 +13,7 @@ from threading import local
 
 import torch
 
-from ..lowerings.table import Shape
+from optim_compile.lowerings.ir.table import Shape
 
 _TORCH_GRAIN = 32768  # Torch runs an op on one thread up to this many elements.
 _FORKED_WITHOUT_EXEC = 0x40  # This is a bit in Linux's flags of a process.

@@ -14,12 +14,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..adapters import core
-from ..errors import KernelUnavailable
-from ..lowerings import triton as printer
-from ..lowerings.stages import Schedule
-from ..lowerings.table import Shape
-from ..lowerings.triton_layout import Area, Launch, areas_of, shape_table
+from optim_compile.adapters import core
+from optim_compile.errors import KernelUnavailable
+from optim_compile.lowerings.ir.stages import Schedule
+from optim_compile.lowerings.ir.table import Shape
+from optim_compile.lowerings.triton import printer
+from optim_compile.lowerings.triton.layout import Area, Launch, areas_of, shape_table
+
 from .backend import ALL_STAGES, LAUNCH_RANGES, UPLOAD_RANGE, MakeLauncher, common_manifest, profiled
 from .cache import Manifest
 

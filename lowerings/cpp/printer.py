@@ -1,0 +1,355 @@
+"""Prints a `Program` as one OpenMP kernel over a table. It includes no header, so it builds in a blink."""
+
+from string import Template
+from textwrap import indent
+
+import torch
+
+from ..ir import rounding, table
+from ..ir.program import Domain, Kind, Value
+from ..ir.stages import Loop, Schedule, Stage
+from . import layout, library
+from .ops import TYPES, assignments
+
+ENTRY_POINT = "step"
+_TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
+_SPARSE_TILE_BYTES = 4096  # a whole row of most embeddings, so that its repeats are found once
+_SPREADS = {Domain.MATRIX: "spread_matrices", Domain.ROW: "spread_rows", Domain.COLUMN: "spread_columns"}
+
+_KERNEL = Template("""\
+$library
+const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, ALIGNMENT = 128;
+
+// Threads share out the points, not the tensors, so one large tensor keeps all of them busy.
+static void run_loop(const Row table, i64 first, i64 last, i64* starts, int threads, i64 (*size)(const Row&),
+                     void (*loop)(const Row&, i64, i64)) {
+  i64 total = 0;
+  for (i64 r = first; r < last; ++r) {
+    starts[r] = total;
+    if ((table + r).word($numel) != $absent) total += size(table + r);
+  }
+  starts[last] = total;
+  if (total < SERIAL_BELOW) threads = 1;
+  const i64 shares = (total / (threads * LARGEST_SHARE) + 1) * threads;
+  const i64 share = (total / shares / ALIGNMENT + 1) * ALIGNMENT;
+  const auto run_share = [=](i64 number) {
+    const i64 from = $share_number * share, to = least(from + share, total);
+    i64 r = first;
+    for (i64 above = last; above - r > 1;) {
+      const i64 middle = (r + above) / 2;
+      if (starts[middle] <= from) r = middle; else above = middle;
+    }
+    for (; starts[r] < to; ++r) {
+      const i64 begin = from > starts[r] ? from - starts[r] : 0, end = least(to, starts[r + 1]) - starts[r];
+      if (begin < end) loop(table + r, begin, end);
+    }
+  };
+  if (threads == 1) {
+    for (i64 number = 0; number < shares; ++number) run_share(number);
+  } else {
+#pragma omp parallel for schedule($sharing) num_threads(threads)
+    for (i64 number = 0; number < shares; ++number) run_share(number);
+  }
+}
+
+$functions
+
+// Runs one stage, or all of them for a negative number. `starts` is scratch, of rows + 1 words.
+extern "C" void $entry_point(const i64* pointers, const i64* shapes, double* slots, double* scratch,
+                             i64* starts, i64 rows, const double* scalars, int threads, int stage) {
+  const Row table = {pointers, shapes, slots, scratch, rows};
+  for (i64 word = 0; word < $result_count * rows; ++word) slots[word] = 0;
+  for (i64 first = 0, last; first < rows; first = last) {
+    last = $batch_end;
+    const auto for_each_tensor = [=](auto function) {
+      for (i64 r = first; r < last; ++r)
+        if ((table + r).word($numel) != $absent)
+          function(table + r, scalars + (table + r).word($scalar_row) * $scalar_count);
+    };
+$stages
+  }
+}
+""")
+
+
+def _block(header: str, lines: list[str]) -> list[str]:
+    return [header + " {", *(f"  {line}" for line in lines), "}"]
+
+
+def _operator(reduction: Value) -> str:
+    return reduction.op.capitalize()
+
+
+def _box(domain: Domain) -> list[str]:
+    """As `Shape.box`."""
+    stack, height, width = (f"row.shape({column})" for column in table.AXIS_COLUMNS.values())
+    if domain is Domain.ELEMENT:
+        return [stack, height, width]
+    return [stack, "1", {Domain.ROW: height, Domain.COLUMN: width}.get(domain, "1")]
+
+
+def _blocks(domain: Domain) -> str:
+    column = layout.FIRST_CUT + 2 * layout.DOMAINS.index(domain)
+    return f"const Blocks blocks = {{row.shape({column}), row.shape({column + 1})}};"
+
+
+def _size(domain: Domain) -> str:
+    return f"row.word({table.NUMEL})" if domain is Domain.ELEMENT else " * ".join(_box(domain))
+
+
+class _Printer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.program, self.names = schedule, schedule.program, schedule.program.names
+        self._areas = list(layout.areas_of(schedule))
+
+    def area(self, holds: str, value: Value) -> str:
+        ctype = TYPES[table.scratch_dtype(value)] if holds == "points" else "double"
+        return f"row.area<{ctype}>({layout.FIRST_AREA + self._areas.index((holds, value))})"
+
+    def slot(self, value: Value) -> str:
+        return f"row.slot({self.schedule.slots[value]})"
+
+    def pointers(self, positions: list[int]) -> list[str]:
+        program = self.program
+        return [
+            f"auto* const {program.identifier(p)}_at = "
+            f"({TYPES[program.inputs[p].dtype]}*)row.word({table.FIRST_ADDRESS + p});"
+            for p in positions
+        ]
+
+    def prepare(self, stage: Stage) -> list[str]:
+        program, scalars = self.program, self.program.positions(Kind.SCALAR)
+
+        def read(value: Value) -> str:
+            position = int(value.literal)
+            if value.is_reduction:
+                return self.slot(value)
+            if position in scalars:
+                return f"scalars[{scalars.index(position)}]"
+            return f"widen(*{program.identifier(position)}_at)"
+
+        lines = [
+            *self.pointers(program.positions(Kind.COUNTER)),
+            *assignments(program, stage.scalars, read),
+            *(f"narrow(*{program.identifier(p)}_at, {self.names[v]});" for p, v in stage.counters.items()),
+            *(f"{self.slot(value)} = {self.names[value]};" for value in stage.hoisted),
+            *(f"row.slot({number}) = {self.names[v]};" for number, v in enumerate(stage.results)),
+        ]
+        return _block(f"static void prepare_{stage.number}(const Row& row, const double* scalars)", lines)
+
+    def finish(self, loop: Loop) -> list[str]:
+        """Combines what the blocks of one tensor left."""
+        lines, count = [_blocks(loop.domain)], f"blocks.first_from({_size(loop.domain)})"
+        for value in loop.reductions:
+            if value.domain is Domain.TENSOR:
+                total = f"pairwise<{_operator(value)}>({self.area('blocks', value)}, {count})"
+                lines.append(f"{self.slot(value)} = {total};")
+            elif value.domain is Domain.COLUMN:
+                arguments = [self.area("points", value), self.area("bands", value), *_box(loop.domain)]
+                lines.append(f"fold_bands<{_operator(value)}>({', '.join(arguments)}, blocks);")
+        return _block(f"static void finish_{loop.name}(const Row& row, const double*)", lines)
+
+    def stage(self, stage: Stage) -> list[str]:
+        lines = [f"for_each_tensor(prepare_{stage.number});"]
+        for loop in stage.loops:
+            size = f"[](const Row& row) {{ return {_size(loop.domain)}; }}"
+            lines.append(f"run_loop(table, first, last, starts, threads, {size}, {loop.name});")
+            lines += [f"for_each_tensor(finish_{loop.name});"] * bool(loop.reductions)
+        return _block(f"if (stage < 0 || stage == {stage.number})", lines)
+
+    def functions(self, stage: Stage) -> list[list[str]]:
+        loops = (_LoopPrinter(self, loop).function() for loop in stage.loops)
+        return [self.prepare(stage), *loops, *(self.finish(loop) for loop in stage.loops if loop.reductions)]
+
+
+class _LoopPrinter:
+    """A loop goes tile by tile. A tile has `n` points from `begin`, and lies at `at` in memory."""
+
+    def __init__(self, printer: _Printer, loop: Loop) -> None:
+        self.printer, self.loop, self.program, self.names = printer, loop, printer.program, printer.names
+        inputs = self.program.inputs
+        self.operands = {position: self.program.identifier(position) for position in loop.operands}
+        self.entries = [position for position in self.operands if inputs[position].kind is Kind.ENTRIES]
+        self.dense = [position for position in self.operands if position not in self.entries]
+        self.spread = [value for value in loop.borrowed if value.domain is not loop.domain]
+        self.folded = [value for value in loop.reductions if value.domain is not Domain.TENSOR]
+        self.has_axes = bool(self.spread or self.folded)
+        is_interleaved = self.program.is_channels_last and self.has_axes and loop.domain is Domain.ELEMENT
+        self.interleaved = self.dense if is_interleaved else []
+        self.float16 = [p for p in self.dense if inputs[p].dtype == torch.float16 and not is_interleaved]
+        widest = max((inputs[position].dtype.itemsize for position in self.operands), default=4)
+        tile_bytes = _SPARSE_TILE_BYTES if self.program.is_sparse else _TILE_BYTES
+        self.tile = "WIDE_TILE" if self.has_axes else str(tile_bytes // widest)
+
+    def element(self, position: int) -> str:
+        is_tiled = position in (*self.float16, *self.entries, *self.interleaved)
+        return f"{self.operands[position]}_tile[i]" if is_tiled else f"{self.operands[position]}_at[at + i]"
+
+    def body(self) -> list[str]:
+        loop, names = self.loop, self.names
+        lines = [f"const {TYPES[v.dtype]} {names[v]} = {names[v]}_here[i];" for v in loop.borrowed]
+        lines += [f"const auto {names[v]} = {self.element(p)};" for v, p in loop.reloaded.items()]
+        lines += assignments(self.program, loop.values, lambda v: f"widen({self.element(int(v.literal))})")
+        for position, value in loop.stores.items():
+            is_exact = (
+                value.op in (*rounding.OPS, "round_to_bfloat16")
+                and self.program.inputs[position].dtype == torch.bfloat16
+            )
+            lines.append(f"narrow{'_exactly' * is_exact}({self.element(position)}, {names[value]});")
+        lines += [f"{names[v]}_area[begin + i] = {names[v]};" for v in loop.kept]
+        lines += [f"{names[v]}_lanes.add(i, {names[v.args[0]]});" for v in loop.totals]
+        return lines + [f"{names[v]}_tile[i] = {names[v.args[0]]};" for v in self.folded]
+
+    def next_tile(self) -> list[str]:
+        if self.program.is_sparse:
+            return self.next_sparse_tile()
+        lines = [f"n = least(end - begin, {self.tile});"]
+        if self.has_axes:
+            lines = [f"const Tile tile({', '.join(_box(self.loop.domain)[1:])}, begin, end);", "n = tile.n;"]
+        prefetches = (f"prefetch<{self.tile}>({name}_at + at);" for name in self.operands.values())
+        return [*lines, "const i64 at = begin;", *prefetches]
+
+    def next_sparse_tile(self) -> list[str]:
+        entries, _, width = _box(Domain.ELEMENT)
+        column = table.index_column(self.program)
+        lines = [
+            f"const i64 *indices = (i64*)row.word({column}), *order = (i64*)row.word({column + 1});",
+            f"const i64 entries = {entries}, width = {width}, entry = begin / width, column = begin % width;",
+            "const i64 index = indices[entry], at = index * width + column;",
+            "const i64 ahead = least(entry + 4, entries - 1);",
+            f"n = least(least(end - begin, width - column), {self.tile});",
+            f"if (index < 0 || index >= row.shape({table.INDEX_LIMIT})) continue;",
+            "if (entry && indices[entry - 1] == index) continue;",
+        ]
+        for position, name in self.operands.items():
+            ahead = "order[ahead]" if position in self.entries else "indices[ahead]"
+            lines.append(f"prefetch_row({name}_at + {ahead} * width + column, n);")
+        for position in self.entries:
+            name, wide = self.operands[position], TYPES[self.program.inputs[position].compute_dtype]
+            lines.append(f"alignas(64) {wide} {name}_tile[{self.tile}];")
+            lines.append(
+                f"gather_entry({name}_tile, {name}_at + column, indices, order, entry, entries, width, n);"
+            )
+        return lines
+
+    def through_channels(self, positions: list[int], statement: str) -> list[str]:
+        moves = " ".join(statement.format(self.operands[position]) for position in positions)
+        return [f"interleaved(tile, row.shape({table.CHANNELS}), [&](i64 i, i64 at) {{ {moves} }});"] * bool(
+            moves
+        )
+
+    def before_body(self) -> list[str]:
+        stored = {position: TYPES[self.program.inputs[position].dtype] for position in self.interleaved}
+        lines = [f"alignas(64) {ctype} {self.operands[p]}_tile[WIDE_TILE];" for p, ctype in stored.items()]
+        lines += self.through_channels(
+            [p for p in stored if p in self.loop.reads], "{0}_tile[i] = {0}_at[at];"
+        )
+        for name in (self.operands[position] for position in self.float16):
+            lines += (
+                f"alignas(64) float {name}_tile[{self.tile}];",
+                f"widen_tile({name}_tile, {name}_at + at, n);",
+            )
+        for value in self.loop.borrowed:
+            name = self.names[value]
+            if value in self.spread:
+                here = f"{_SPREADS[value.domain]}({name}_tile, {name}_area, tile)"
+            else:
+                here = f"{name}_area + begin"
+            lines.append(f"const auto* const {name}_here = {here};")
+        return lines
+
+    def after_body(self) -> list[str]:
+        stored = (self.operands[position] for position in self.float16 if position in self.loop.stores)
+        lines = [f"narrow_tile({name}_at + at, {name}_tile, n);" for name in stored]
+        written = [position for position in self.interleaved if position in self.loop.stores]
+        lines += self.through_channels(written, "{0}_at[at] = {0}_tile[i];")
+        for value in self.folded:
+            name, operator = self.names[value], _operator(value)
+            if value.domain is Domain.COLUMN:
+                band = f"{self.printer.area('bands', value)} + block * tile.width"
+                lines.append(
+                    f"fold_columns<{operator}>({name}_area, {band}, {name}_tile, tile, block_begin);"
+                )
+            else:
+                lines.append(f"fold_rows<{operator}>({name}_area, {name}_tile, tile, {name}_carry);")
+        return lines
+
+    def over_blocks(self, tiles: list[str]) -> list[str]:
+        """A block belongs to the share in which it begins."""
+        names, totals = self.names, self.loop.totals
+        block = [
+            "const i64 block_begin = blocks.begin(block), end = least(blocks.begin(block + 1), size);",
+            "i64 begin = block_begin;",
+            *(f"Lanes<{_operator(v)}, {self.tile}> {names[v]}_lanes;" for v in totals),
+            *(f"double {names[v]}_carry = 0;" for v in self.folded if v.domain is not Domain.COLUMN),
+            *tiles,
+            *(f"{self.printer.area('blocks', v)}[block] = {names[v]}_lanes.total();" for v in totals),
+        ]
+        header = (
+            "for (i64 block = blocks.first_from(from), stop = blocks.first_from(to); block < stop; ++block)"
+        )
+        return [
+            _blocks(self.loop.domain),
+            f"const i64 size = {_size(self.loop.domain)};",
+            *_block(header, block),
+        ]
+
+    def function(self) -> list[str]:
+        loop, printer, names = self.loop, self.printer, self.names
+        points = ["#pragma omp simd", *_block("for (i64 i = 0; i < n; ++i)", self.body())]
+        tile = [*self.next_tile(), *self.before_body(), *points, *self.after_body()]
+        tiles = _block("for (i64 n; begin < end; begin += n)", tile)
+        in_scratch = (*loop.borrowed, *loop.kept, *self.folded)
+        lines = [
+            *printer.pointers(loop.operands),
+            *(f"auto* const {names[v]}_area = {printer.area('points', v)};" for v in in_scratch),
+            *(
+                f"alignas(64) {TYPES[table.scratch_dtype(v)]} {names[v]}_tile[WIDE_TILE + CHUNK] = {{}};"
+                for v in (*self.spread, *self.folded)
+            ),
+            *(
+                f"const {TYPES[v.dtype]} {names[v]} = with_plain_nan({printer.slot(v)});"
+                for v in loop.hoisted
+            ),
+            *assignments(self.program, loop.constants, printer.slot),
+        ]
+        if loop.reductions or self.has_axes:
+            return _block(
+                f"static void {loop.name}(const Row& row, i64 from, i64 to)", lines + self.over_blocks(tiles)
+            )
+        return _block(f"static void {loop.name}(const Row& row, i64 begin, i64 end)", lines + tiles)
+
+
+def _library(schedule: Schedule) -> str:
+    program = schedule.program
+    parts = {
+        library.BASICS: True,
+        library.FLOAT16: any(item.dtype == torch.float16 for item in program.inputs),
+        library.NOISE: any(value.op == "noise" for value in program.live),
+        library.REDUCTIONS: bool(schedule.totals or schedule.in_scratch),
+        library.AXES: bool(schedule.in_scratch),
+        library.SPARSE: program.is_sparse,
+    }
+    return "".join(part for part, is_needed in parts.items() if is_needed)
+
+
+def generate(schedule: Schedule) -> str:
+    printer, program = _Printer(schedule), schedule.program
+    functions = (function for stage in schedule.stages for function in printer.functions(stage))
+    stages = (line for stage in schedule.stages for line in printer.stage(stage))
+    return _KERNEL.substitute(
+        library=_library(schedule),
+        functions="\n\n".join(map("\n".join, functions)),
+        stages=indent("\n".join(stages), "    "),
+        entry_point=ENTRY_POINT,
+        batch_end=f"(table + first).shape({layout.BATCH_END})" if layout.is_batched(schedule) else "rows",
+        # A kernel that only reads goes backwards, so that the one after it starts in the cache.
+        share_number="number" if program.stores else "(shares - 1 - number)",
+        # So that each stage finds its elements in the cache of the core that had them last.
+        sharing="static" if layout.is_batched(schedule) else "dynamic",
+        scalar_count=len(program.positions(Kind.SCALAR)),
+        result_count=len(program.results),
+        numel=table.NUMEL,
+        scalar_row=table.SCALAR_ROW,
+        absent=table.ABSENT,
+    )

@@ -1,0 +1,1 @@
+"""The foreach lowerings that `install` gives Inductor."""

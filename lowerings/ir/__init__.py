@@ -1,0 +1,1 @@
+"""Traces a function into a `Program`, and cuts that into stages."""

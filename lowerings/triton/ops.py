@@ -1,0 +1,158 @@
+"""How Triton spells each scalar op, and the functions that those spellings call."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ..ir import rounding, table
+from ..ir.program import LoweringError, Program, Value
+
+TYPES = {
+    torch.bool: "tl.int1",
+    torch.int64: "tl.int64",
+    torch.uint32: "tl.uint32",
+    torch.float32: "tl.float32",
+    torch.float64: "tl.float64",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.uint16",  # converted by its bits: the interpreter would truncate
+}
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+_LOGIC = {"and": "&", "or": "|", "xor": "^"}
+_MATH = ("abs", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil")
+_OPS = {
+    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
+    **{op: f"tl.{op}({{0}})" for op in _MATH},
+    "pow": "power({0}.to(tl.float64), {1}.to(tl.float64)).to({type})",
+    "fmod": "{0} % {1}",
+    "fma": "{0} * {1} + {2}",
+    "neg": "{0} * -1",
+    "square": "{0} * {0}",
+    "reciprocal": "1.0 / {0}",
+    "rsqrt": "1.0 / tl.sqrt({0})",
+    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
+    "sign": "({0} > 0).to({type}) - ({0} < 0).to({type})",
+    "relu": "tl.where({0} < 0, 0, {0})",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "where": "tl.where({0}, {1}, {2})",
+    "isnan": "{0} != {0}",
+    "isinf": "tl.abs({0}) == float('inf')",
+    # Through integers, because the interpreter cannot broadcast the result of comparing two floats.
+    **{
+        f"logical_{op}": f"(tl.where({{0}} != 0, 1, 0) {symbol} tl.where({{1}} != 0, 1, 0)) != 0"
+        for op, symbol in _LOGIC.items()
+    },
+    "round_to_bfloat16": "from_bfloat16(to_bfloat16({0}))",
+    "round_to_float16": "{0}.to(tl.float16).to(tl.float32)",
+    "logical_not": "{0} == 0",
+    "noise_key": f"mixed({{0}}.to(tl.int64).to(tl.uint32) + {{1}} * {rounding.STREAM_STRIDE})",
+    "noise": "mixed(offsets.to(tl.uint32) + {0})",
+    "round_by_low_bits": "round_by({0}, {1} & 0xFFFF)",
+    "round_by_high_bits": "round_by({0}, {1} >> 16)",
+}
+# In float32 the plain spellings are approximations.
+_FLOAT32_OPS = _OPS | {
+    "truediv": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
+    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
+}
+
+_MIXER_ROUNDS = "\n".join(f"    x = (x ^ (x >> {shift})) * {factor}" for shift, factor in rounding.ROUNDS)
+LIBRARY = f'''\
+# The loader supplies `jit`: triton.jit on a GPU, the interpreter elsewhere.
+import triton.language as tl
+
+
+@jit
+def from_bfloat16(bits):
+    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@jit
+def to_bfloat16(x):
+    bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+    return tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+
+
+@jit
+def power(base, exponent):
+    """Exact where Python's is and a rule may compare it: for powers of two, and of small integers."""
+    size = tl.where(tl.abs(base) == 1, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    fractions = (base - tl.floor(base)) + (tl.abs(exponent) - tl.floor(exponent))
+    size = tl.where(fractions == 0, tl.floor(size + 0.5), size)
+    size = tl.where(exponent == 0, 1.0, tl.where(exponent == 1, tl.abs(base), size))
+    signed = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
+    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
+
+
+@jit
+def scalar(words, live):
+    """A hyperparameter, from the table itself or from a tensor on the device."""
+    number = tl.load(words, mask=live, other=0).to(tl.float64, bitcast=True)
+    single = tl.load(words + 1, mask=live, other=0)
+    double = tl.load(words + 2, mask=live, other=0)
+    number += tl.load(single.to(tl.pointer_type(tl.float32)), mask=single != 0, other=0).to(tl.float64)
+    return number + tl.load(double.to(tl.pointer_type(tl.float64)), mask=double != 0, other=0)
+
+
+@jit
+def mixed(x):
+{_MIXER_ROUNDS}
+    return x ^ (x >> {rounding.LAST_SHIFT})
+
+
+@jit
+def round_by(x, noise):
+    bits = ((x.to(tl.uint32, bitcast=True) + noise) >> 16) << 16
+    return tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
+
+
+# `tl.sum` and `tl.max` are compiled functions, which the interpreter cannot call. It knows their parts.
+@jit
+def sum_along(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, tl.standard._sum_combine)
+
+
+@jit
+def max_along(x, axis: tl.constexpr):
+    largest = tl.reduce(tl.where(x != x, 0, x), axis, tl.standard._elementwise_max)
+    return largest + sum_along(tl.where(x != x, x, 0), axis)
+'''
+
+
+def _constant(value: Value) -> str:
+    number = repr(value.literal) if math.isfinite(value.literal) else f"float('{value.literal}')"
+    return f"tl.full([], {number}, {TYPES[value.dtype]})"
+
+
+def cast(expression: str, dtype: torch.dtype) -> str:
+    return f"{expression} != 0" if dtype == torch.bool else f"{expression}.to({TYPES[dtype]})"
+
+
+def assignments(program: Program, values: Iterable[Value], read: Callable[[Value], str]) -> list[str]:
+    """`read` spells a load, and a reduction that has been computed."""
+    lines = []
+    for value in values:
+        ops = _FLOAT32_OPS if value.dtype == torch.float32 else _OPS
+        if value.op == "load" or value.is_reduction:
+            expression = read(value)
+        elif value.op == "constant":
+            expression = _constant(value)
+        elif value.op == "extent":
+            length = table.extent(value.literal, "tl.load(shapes + {} * rows + r, mask=live, other=1)".format)
+            expression = f"({length}).to(tl.float64)"
+        elif value.op == "to_dtype":
+            expression = cast(program.names[value.args[0]], value.dtype)
+        elif value.op in ops:
+            expression = ops[value.op].format(
+                *(program.names[a] for a in value.args), type=TYPES[value.dtype]
+            )
+        else:
+            raise LoweringError(f"the Triton back end has no `{value.op}`")
+        lines.append(f"{program.names[value]} = {expression}")
+    return lines

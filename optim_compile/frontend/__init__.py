@@ -1,0 +1,1 @@
+"""What makes a stepper an `Optimizer`: hooks, checkpoints, wrappers and `torch.compile`."""

@@ -1,0 +1,77 @@
+"""Using the average that `ema_decay` keeps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from optim_compile.adapters.distributed import reshard
+from optim_compile.rules.options import EMA, NO_OPTIONS
+from optim_compile.rules.transforms import start_average
+from optim_compile.step.blank_averages import is_blank
+
+from .wrappers import unwrapped
+
+
+def _averages(optimizer: Any, model: Module) -> dict[Tensor, Tensor]:
+    """A parameter that has never been updated has none, and stands for itself."""
+    reshard(model)
+    owned = [param for group in optimizer.param_groups for param in group["params"]]
+    averages = {
+        param: optimizer.state[param][EMA] for param in owned if EMA in optimizer.state.get(param, ())
+    }
+    averages |= {param: start_average(param) for param, average in averages.items() if is_blank(average)}
+    if not averages and getattr(optimizer, "_step_options", NO_OPTIONS).ema_decay is None:
+        raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
+    if peers := vars(optimizer).get("_peers"):
+        averages = peers.all_averages(averages)
+    params = set(model.parameters())
+    if params.isdisjoint([*owned, *averages]):
+        raise ValueError("none of the model's parameters belongs to this optimizer")
+    return {param: average for param, average in averages.items() if param in params}
+
+
+@contextmanager
+def ema_weights(optimizer: Optimizer, model: Module) -> Iterator[None]:
+    """Gives the model its averaged weights for the length of the block.
+
+    Buffers are not averaged. They may change inside the block, and are put back with the weights.
+    """
+    optimizer = unwrapped(optimizer)
+    averages, attributes = _averages(optimizer, model), vars(optimizer)
+    was_swapped = attributes.get("_shows_average", False)
+    with torch.no_grad():
+        saved = [(tensor, tensor.clone()) for tensor in (*averages, *model.buffers())]
+    try:
+        attributes["_shows_average"] = True
+        with torch.no_grad():
+            for param, average in averages.items():
+                param.copy_(average)
+        yield
+    finally:
+        attributes["_shows_average"] = was_swapped
+        reshard(model)
+        with torch.no_grad():
+            for tensor, before in saved:
+                tensor.copy_(before)
+
+
+def refuse_step_on_average(optimizer: Optimizer) -> None:
+    if vars(optimizer).get("_shows_average"):
+        raise RuntimeError("step() inside `ema_weights` would be undone when the block ends")
+
+
+def ema_state_dict(optimizer: Optimizer, model: Module) -> dict[str, Any]:
+    """A copy of `model.state_dict()` with the averaged weights, in the dtype that they are kept in."""
+    averages, state_dict = _averages(unwrapped(optimizer), model), model.state_dict(keep_vars=True)
+    copies: dict[Tensor, Tensor] = {}  # tied weights stay tied
+    for name, value in state_dict.items():
+        if isinstance(value, Tensor):
+            if value not in copies:
+                copies[value] = averages.get(value, value).detach().clone()
+            state_dict[name] = copies[value]
+    return state_dict

@@ -1,0 +1,111 @@
+"""The code that Dynamo traces in place of the update, when the step is part of a larger function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_compile.adapters import core
+from optim_compile.rules.new_state import initial_state, late_state
+from optim_compile.rules.rule import nan_for_none
+from optim_compile.step.readings import dtype_and_device
+
+from . import ops
+from .declarations import declarations, has_dtensors, needs_arguments
+
+
+@core.constant_while_tracing
+def _layout_text(*fields: Any) -> str:
+    return repr(fields)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    # A product keeps a changing float symbolic; `torch.scalar_tensor` would recompile for each value.
+    return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+def _real_copy(tensor: Tensor) -> Tensor:
+    return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
+
+
+@core.never_traced
+def _update_outside_graph(handle: Tensor) -> None:
+    optimizer = ops.unpatched(handle)
+    optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
+
+
+def update_in_graph(optimizer: Any) -> None:
+    handle = optimizer._runtime.handle
+    if needs_arguments(handle):
+        if has_dtensors(handle):
+            return _update_outside_graph(handle)  # an op cannot take DTensors
+        with torch.no_grad():
+            _update_with_arguments(optimizer, handle)
+    else:
+        torch.ops.optim_compile.update(handle)
+    _read_outcome(optimizer)
+
+
+def _read_outcome(optimizer: Any) -> None:
+    """The op sets these attributes behind Dynamo's back, so code after it gets them from the graph."""
+    for name in optimizer._runtime.readings:
+        dtype, device = dtype_and_device(optimizer, name)
+        setattr(
+            optimizer, name, torch.ops.optim_compile.reading(optimizer._runtime.handle, name, dtype, device)
+        )
+
+
+def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
+    rule, groups = optimizer._runtime.rule, optimizer.param_groups
+    members = [(param, group) for group in groups for param in group["params"]]
+    active = [index for index, (param, _) in enumerate(members) if param.grad is not None]
+    with_state, settings = declarations(handle, active, len(groups))
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+
+    written: list[Tensor] = []
+    read: list[Tensor] = []
+    for index in active:
+        param = members[index][0]
+        written.append(param)
+        (read if grad_scale is None else written).append(param.grad)
+
+    scalars, flags = [], []
+    for group_index, key in settings:
+        value = groups[group_index].get(key, False)
+        if key in rule.pairs or key in rule.scalars:
+            scalars.append((group_index, key))
+            numbers = value if key in rule.pairs else [value]
+            read += [_as_tensor(nan_for_none(x) if key in rule.optional else x) for x in numbers]
+        else:
+            flags.append((group_index, key, value))
+    read += [_as_tensor(value) for value in (grad_scale, found_inf) if value is not None]
+
+    states = []
+    for index in with_state:
+        param, group = members[index]
+        state = optimizer.state.get(param, {})
+        is_created = all(state.get(item.key) is None for item in rule.state if item.start is None)
+        added = initial_state(rule, group, optimizer.defaults, param) if is_created else {}
+        is_created = bool(added)
+        added.update(late_state(rule, group, param, index, state))
+        if added:
+            state = optimizer.state[param]
+            state.update(added)
+        keys = [item.key for item in rule.state if isinstance(state.get(item.key), Tensor)]
+        if keys:
+            states.append((index, keys, is_created))
+            written += [state[key] for key in keys]
+    if rule.clock:
+        written += [group[rule.clock] for group in groups]
+
+    # Inductor cannot handle a complex argument of an op that writes, so those travel as real copies.
+    complex_written = [index for index, tensor in enumerate(written) if tensor.is_complex()]
+    complex_read = [index for index, tensor in enumerate(read) if tensor.is_complex()]
+    real_written, real_read = [_real_copy(t) for t in written], [_real_copy(t) for t in read]
+
+    sizes = [len(group["params"]) for group in groups]
+    amp = grad_scale is not None, found_inf is not None
+    layout = _layout_text(sizes, active, states, scalars, flags, *amp, complex_written, complex_read)
+    torch.ops.optim_compile.update_given(handle, real_written, real_read, layout)
+    for index in complex_written:
+        written[index].copy_(torch.view_as_complex(real_written[index]))

@@ -1,1 +1,0 @@
-"""Clipping, skipping, averaging and narrow state, for any optimizer."""

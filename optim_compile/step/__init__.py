@@ -1,0 +1,1 @@
+"""Takes one step of an optimizer, in kernels or eagerly."""

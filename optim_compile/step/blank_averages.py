@@ -1,0 +1,98 @@
+"""Averages that have their place in the state, but no value yet.
+
+`torch.distributed.checkpoint` loads only into state that exists, and makes it with a dummy step. The
+weights at that step are usually about to be replaced, so the average must not start from them. A blank
+average is all negative zeros: that mark needs no key of its own, and survives saving and resharding.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_compile.adapters.distributed import local
+from optim_compile.adapters.tracing import is_fake
+from optim_compile.rules.options import EMA
+from optim_compile.rules.precision import at_least_float32
+from optim_compile.rules.rule import is_on_host
+from optim_compile.runtime.memory import fits_storage, has_address
+
+# An attribute of the optimizer, so that a step need not look at the averages.
+_HAS_BLANKS = "_has_blank_averages"
+
+States = Iterable[tuple[Tensor, Any]]  # parameters, each with its state or None
+
+
+def states_of(optimizer: Optimizer) -> States:
+    return (
+        (param, optimizer.state.get(param)) for group in optimizer.param_groups for param in group["params"]
+    )
+
+
+def _values(tensor: Tensor) -> Tensor:
+    values = local(tensor).detach()
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _is_all_zero(tensor: Tensor) -> bool:
+    tensor = local(tensor)
+    return not (tensor.is_meta or is_fake(tensor) or tensor.any())
+
+
+def is_blank(average: Tensor) -> bool:
+    return _is_all_zero(average) and bool(_values(average).signbit().all())
+
+
+def _make_blank(optimizer: Optimizer, average: Tensor) -> Tensor:
+    _values(average).fill_(-0.0)
+    vars(optimizer)[_HAS_BLANKS] = True
+    return average
+
+
+def reserve_averages(optimizer: Optimizer) -> None:
+    """For parameters that have state already, since those get no dummy step."""
+    for param, state in states_of(optimizer):
+        if state and param.requires_grad and EMA not in state:
+            state[EMA] = _make_blank(optimizer, torch.empty_like(param, dtype=at_least_float32(param.dtype)))
+
+
+def look_for_blanks(optimizer: Optimizer) -> None:
+    """After state has been loaded or copied."""
+    averages = (state[EMA] for _, state in states_of(optimizer) if state and EMA in state)
+    vars(optimizer)[_HAS_BLANKS] = any(map(is_blank, averages))
+
+
+def _is_zero(lr: Any) -> bool:
+    return (not isinstance(lr, Tensor) or is_on_host(lr)) and bool(lr == 0)
+
+
+def _is_dummy_step(optimizer: Optimizer) -> bool:
+    """One that would start the averages, at a learning rate of zero and with gradients of zero."""
+    for group in optimizer.param_groups:
+        if (type(lr := group.get("lr", 0)) is float and lr) or not _is_zero(lr):
+            return False
+    states = list(states_of(optimizer))
+    if any(state and EMA in state for _, state in states):
+        return False
+    return all(param.grad is None or _is_all_zero(param.grad) for param, _ in states)
+
+
+def before_step(optimizer: Optimizer, states: States) -> bool:
+    """Starts blank averages from the weights. Returns whether `after_dummy_step` must follow the step."""
+    if vars(optimizer).get(_HAS_BLANKS):
+        pairs = [(local(state[EMA]), local(param)) for param, state in states if state and EMA in state]
+        whole = [pair for pair in pairs if all(fits_storage(x) for x in pair if has_address(x))]
+        with torch.no_grad():
+            for average, param in whole:  # the step refuses freed storage, or leaves it alone
+                if is_blank(average):
+                    average.copy_(param)
+        vars(optimizer)[_HAS_BLANKS] = len(whole) < len(pairs)
+    return _is_dummy_step(optimizer)
+
+
+def after_dummy_step(optimizer: Optimizer) -> None:
+    for _, state in states_of(optimizer):
+        if state and EMA in state:
+            _make_blank(optimizer, state[EMA])

@@ -1,0 +1,122 @@
+"""The eager path of one optimizer. It checks a step's tensors once, and after that only that they match."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from optim_compile.adapters import core
+from optim_compile.rules.rule import Variant
+
+from ..slots import Slot, commit, gather
+from ..totals import take_totals
+from ..work import Selection, Work
+from .batch import Batch, update
+from .slot_updates import (
+    announce,
+    needs_gathering,
+    partition,
+    settings_of,
+    total_of_batches,
+    total_of_slots,
+    update_slots,
+    uses_foreach,
+)
+
+
+class _Checked:
+    """The batches of a step that passed every check. It holds no tensor."""
+
+    def __init__(self, work: Work, variants: list[Variant], slots: Sequence[Slot]) -> None:
+        self._variants, self._group_sizes = variants, work.group_sizes
+        self._idle = [index for index, grad in enumerate(work.grads) if grad is None]
+        self._parts = []
+        for part in partition(slots):
+            selection = Selection([slot.index for slot in part], part[0].variant.state_keys)
+            guard = core.metadata_guard([*selection.written(work), *selection.pick(work.grads)])
+            self._parts.append((part[0].group, part[0].variant, selection, guard))
+
+    def batches(self, work: Work, variants: list[Variant]) -> list[tuple[int, Batch]] | None:
+        if (
+            variants != self._variants
+            or work.group_sizes != self._group_sizes
+            or work.has_gradient(self._idle)
+        ):
+            return None
+        batches = []
+        for group, variant, selection, guard in self._parts:
+            written, grads = selection.written(work), selection.pick(work.grads)
+            if not written or not guard(*written, *grads):
+                return None
+            params, *state = [written[at : at + len(grads)] for at in range(0, len(written), len(grads))]
+            batches.append((group, Batch(variant, False, params[0].dtype, params, grads, state)))
+        return batches
+
+
+def _check_capturable(work: Work, group: int, param: torch.Tensor) -> None:
+    capturable = work.groups[group].get("capturable")
+    if capturable and param.device.type not in (devices := core.capturable_devices()):
+        raise AssertionError(  # the type that torch.optim raises
+            f"capturable=True needs parameters on supported devices {devices}, not on {param.device}"
+        )
+    if capturable is False and param.is_cuda and core.is_capturing():
+        raise RuntimeError("capturing step() in a CUDA graph needs capturable=True or fused=True")
+
+
+def _shares_dtensors(work: Work) -> bool:
+    """The ranks compare those one by one, which takes slots."""
+    return work.agreement is not None and bool(work.agreement.layout.dtensors)
+
+
+class EagerEngine:
+    def __init__(self) -> None:
+        self._checked: _Checked | None = None
+        self._last_active: list[int] = []
+
+    def step(self, work: Work) -> None:
+        if work.is_decided_alone() and work.must_skip():
+            return
+        if not work.optimizer.defaults.get("differentiable"):
+            with torch.set_grad_enabled(False):
+                return self._step(work)
+        # Rules work in place, so autograd has to keep copies.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            self._step(work)
+
+    def _step(self, work: Work) -> None:
+        variants = work.variants()
+        is_routine = work.grad_scale is None and not work.unstarted and not _shares_dtensors(work)
+        batches = self._checked.batches(work, variants) if self._checked and is_routine else None
+        if batches is None:
+            return self._step_with_checks(work, variants)
+        for group, batch in batches:
+            _check_capturable(work, group, batch.params[0])
+            if work.agreement is not None:
+                settings_of(work, group, batch.variant)  # a bad hyperparameter must be found in time
+        take_totals(work, lambda name: total_of_batches(work, batches, name))
+        if work.must_skip():
+            return
+        settings = [settings_of(work, group, batch.variant) for group, batch in batches]
+        for (group, batch), (hypers, has_tensors) in zip(batches, settings):
+            update(batch, hypers, has_tensors, uses_foreach(work.groups[group], batch.params[0]))
+
+    def _step_with_checks(self, work: Work, variants: list[Variant]) -> None:
+        self._checked, slots = None, gather(work, variants)
+        listings = Counter(id(slot.param) for slot in slots)
+        for slot in slots:
+            _check_capturable(work, slot.group, slot.param)
+            if listings[id(slot.param)] > 1:
+                slot.doubt = slot.doubt or "it is listed twice"
+        if work.agreement is not None:
+            announce(work, work.agreement, slots, [slot.index for slot in slots])
+        take_totals(work, lambda name: total_of_slots(work, slots, name))
+        if work.must_skip():
+            return
+        update_slots(work, slots)
+        commit(work, slots)
+        # Not worth remembering while the set of gradients keeps changing.
+        active, last_active = [slot.index for slot in slots], self._last_active
+        self._last_active = active
+        stand_alone = (s.doubt or s.grad.layout is not torch.strided or needs_gathering(s) for s in slots)
+        if active == last_active and not _shares_dtensors(work) and not any(stand_alone):
+            self._checked = _Checked(work, variants, slots)

@@ -1,0 +1,139 @@
+"""A rule's variant with the dtypes of one launch, and its program."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_compile.adapters import core
+from optim_compile.lowerings.ir.program import Input, Kind, LoweringError, Program
+from optim_compile.polyfills.mode import PolyfillMode
+from optim_compile.rules.eager_semantics import DRAWS, EagerSemantics
+from optim_compile.rules.generators import Watch, rewound
+from optim_compile.rules.rule import Variant
+from optim_compile.rules.scalars import Scalar, is_number
+from optim_compile.rules.state import store
+from optim_compile.runtime.backend import Kernel
+from optim_compile.runtime.kernels import load_kernel, load_traced_kernel
+
+GRAD_POSITION = 0
+_KINDS = {"element": Kind.ELEMENTS, "row": Kind.ROWS, "column": Kind.COLUMNS}
+
+
+class KernelSpec(NamedTuple):
+    """Everything that the parameters of one launch have in common."""
+
+    variant: Variant
+    backend: str
+    device: torch.device
+    dtype: torch.dtype  # complex only if the state's dtypes depend on that
+    counter_dtypes: tuple[torch.dtype, ...]
+    unscales: bool
+    is_sparse: bool = False
+    shards: tuple[str, ...] | None = None  # for DTensors, the process groups that divide them
+    is_channels_last: bool = False  # set only if the kernel for other layouts will not do
+    total: str | None = None  # the kernel gives this total of the rule, and updates nothing
+
+    def inputs(self) -> list[Input]:
+        """The gradient, then `Slot.written()`, then a row of `scalar_rows`."""
+        variant, dtype = self.variant, self.dtype
+        counters = zip(variant.counter_keys, self.counter_dtypes)
+        return [
+            Input("grad", Kind.ENTRIES if self.is_sparse else Kind.ELEMENTS, dtype.to_real()),
+            Input("param", Kind.ELEMENTS, dtype.to_real()),
+            *(Input(key, Kind.COUNTER, dtype) for key, dtype in counters),
+            *(Input(item.key, _KINDS[item.per], item.dtype_for(dtype).to_real()) for item in variant.buffers),
+            *(Input(name, Kind.SCALAR) for name in (*variant.rule.scalar_names, "is_new", "grad_scale")),
+        ]
+
+    @property
+    def title(self) -> str:
+        flags = (name for name, value in self.variant.flags.items() if value)
+        parts = (
+            self.total or "update",
+            str(self.dtype).removeprefix("torch."),
+            *["sparse"] * self.is_sparse,
+            *["channels_last"] * self.is_channels_last,
+        )
+        return ", ".join((*parts, *(() if self.total else flags)))
+
+    @property
+    def cache_key(self) -> tuple[Any, ...]:
+        """Only for a rule with a name."""
+        form = self.total, self.dtype, self.unscales, self.is_channels_last
+        return self.variant.rule.name, self.variant.flags, self.inputs(), form
+
+    def _run(self, tensors: list[Tensor], watch: Watch) -> list[Tensor]:
+        variant, keys = self.variant, self.variant.state_keys
+        grad, param, *rest = tensors
+        *scalars, is_new, grad_scale = rest[len(keys) :]
+        stored = dict(zip(keys, rest))
+        values = stored | {key: Scalar(stored[key]) for key in variant.counter_keys}
+        is_first = is_new != 0
+        state, hypers = variant.state(Scalar(is_first, bool), self.dtype, values), variant.hypers(scalars)
+        if self.unscales:
+            grad = grad / grad_scale if self.total else grad.div_(grad_scale)
+        with PolyfillMode(), ExitStack() as guards:
+            # The package's own rules ask nothing of a tensor, and are more exact for rounding only once.
+            if variant.rule.name is None:
+                inputs = zip([grad, *tensors[1:]], self.inputs())
+                dtypes = [(x, item.dtype if item.domain else x.dtype) for x, item in inputs]
+                dtypes.append((is_first, torch.bool))
+                guards.enter_context(EagerSemantics(dtypes, self.device, self.is_sparse).applied())
+                guards.enter_context(watch.watching())
+            if self.total:
+                total = variant.total(self.total, param, grad, state, hypers)
+            else:
+                variant.apply(param, grad, state, hypers)
+        if not self.total:
+            store(state, stored)
+            return tensors
+        total = total.held if isinstance(total, Scalar) else total
+        return [*tensors, torch.full_like(is_new, total) if is_number(total) else total.double()]
+
+    @core.never_traced
+    def lower(self) -> Program:
+        from optim_compile.lowerings.ir.tracing import (
+            lower_update,  # imports Inductor, which a warm start does without
+        )
+
+        with rewound() as watch:
+            program = lower_update(lambda tensors: self._run(tensors, watch), self.inputs())
+        if watch.has_drawn:
+            raise LoweringError(DRAWS)
+        if self.total and program.stores:
+            raise LoweringError(f"its total {self.total!r} writes to a tensor")
+        if GRAD_POSITION in program.stores and not self.unscales:
+            raise LoweringError("it writes to the gradient")
+        return replace(program, is_channels_last=self.is_channels_last)
+
+
+class RuleKernels(NamedTuple):
+    """They all read one pointer table."""
+
+    update: Kernel
+    totals: dict[str, Kernel]
+
+    def obstacle(self, param: Tensor) -> str | None:
+        return next(
+            filter(None, (kernel.obstacle(param) for kernel in (self.update, *self.totals.values()))), None
+        )
+
+
+def load_kernels(spec: KernelSpec) -> RuleKernels | str:
+    """Or the reason that there are none."""
+    kernels, rule = {}, spec.variant.rule
+    for name in (None, *rule.totals):
+        source = spec._replace(total=name, shards=None)
+        if rule.name:
+            kernel = load_kernel(source, spec.backend, spec.device)
+        elif source in rule.kernels:
+            kernel = rule.kernels[source]
+        else:
+            kernel = rule.kernels[source] = load_traced_kernel(source, spec.backend, spec.device)
+        if isinstance(kernel, str):
+            return kernel
+        kernels[name] = kernel
+    return RuleKernels(kernels.pop(None), kernels)  # type: ignore[arg-type]

@@ -1,0 +1,157 @@
+"""The options as ordinary torch ops around a step that has no rule."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_compile.adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local, whole
+from optim_compile.adapters.tracing import is_set
+from optim_compile.ranks.agreement import Agreement, Needs, agreement_for
+from optim_compile.ranks.team import may_have_ranks
+from optim_compile.rules.options import EMA
+from optim_compile.rules.rule import CLIP_EPSILON
+from optim_compile.rules.transforms import at_least_float32, clip_factor, start_average
+
+from . import blank_averages
+from .readings import Flag, dtype_and_device, record_norm
+from .totals import Part
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _with_gradients(optimizer: Any) -> list[Tensor]:
+    return [param for param in _parameters(optimizer) if param.grad is not None]
+
+
+def _square_of_norm(optimizer: Any, grads: list[Tensor | None], agreement: Agreement | None) -> Tensor:
+    """This rank's share of it."""
+    dtype, device = dtype_and_device(optimizer, "grad_norm")
+    terms = [torch.zeros((), dtype=dtype, device=device)]
+    for index, grad in enumerate(grads):
+        if grad is None:
+            continue
+        is_whole = agreement is None or index in agreement.misplaced
+        values = whole(grad) if is_whole else local(grad)
+        values = values.coalesce().values() if values.is_sparse else values
+        term = (
+            torch.linalg.vector_norm(values, dtype=at_least_float32(values.dtype)).square().to(device, dtype)
+        )
+        copies = 1 if agreement is None else agreement.layout.copies(index, is_whole)
+        terms.append(term if copies == 1 else term.double() / copies)
+    square, scale = torch.stack(terms).sum(), vars(optimizer).get("grad_scale")
+    return square if scale is None else square / scale.reshape(()).square()
+
+
+def _is_misplaced(param: Tensor, grad: Tensor | None) -> bool:
+    return (
+        grad is not None and is_dtensor(grad) and (is_pending_sum(grad) or not are_sharded_alike(grad, param))
+    )
+
+
+class Admission:
+    """Entered around one step. It joins the other ranks, takes the norm, clips, and decides to skip.
+
+    `gathers` if the step needs all shards of a tensor. `check` raises now what the step would raise; it is
+    called only if there are ranks to tell, and its argument says whether this is their first step.
+    `check_storage` is called before any tensor is read, with or without ranks.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        check: Callable[[bool], None],
+        check_storage: Callable[[], None] | None,
+        gathers: bool = False,
+    ) -> None:
+        self._check_storage = check_storage or (lambda: None)
+        self._optimizer, self._check, self._gathers = optimizer, check, gathers
+        self._given_zeros: list[Tensor] = []
+        self._first: Agreement | None = None
+
+    def __enter__(self) -> "Admission":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for param in self._given_zeros:
+            param.grad = None
+        # A step without a rule may fail where no check foresaw it, most likely the first time.
+        if self._first is not None and isinstance(error, Exception | None):
+            self._first.share_outcome(error)
+
+    def admits_gradients(self) -> bool:
+        """Clips them in place. False if the step must be skipped, which the host has to wait to know."""
+        optimizer = self._optimizer
+        options, has_ranks = optimizer._step_options, may_have_ranks(optimizer)
+        if not (options.needs_norm or has_ranks):
+            self._check_storage()
+            return True
+        with torch.no_grad():
+            square, found_inf = self._square_and_flag(has_ranks)
+            if not options.needs_norm:
+                return True
+            skips = record_norm(optimizer, square**0.5, found_inf)
+            if options.skip_nonfinite and is_set(skips):
+                return False
+            if options.max_grad_norm not in (None, math.inf):
+                factor = clip_factor(optimizer.grad_norm, options.max_grad_norm, CLIP_EPSILON)
+                for grad in (param.grad for param in _parameters(optimizer) if param.grad is not None):
+                    grad.mul_(factor.to(grad.device))
+        return True
+
+    def _square_and_flag(self, has_ranks: bool) -> tuple[Part, Flag]:
+        optimizer, params = self._optimizer, _parameters(self._optimizer)
+        grads, found_inf = [param.grad for param in params], vars(optimizer).get("found_inf")
+        needs_norm = optimizer._step_options.needs_norm
+        # Any step might reduce its DTensors, and no flag on the device can stop it.
+        needs = Needs(int(needs_norm), whole_tensors=self._gathers or needs_norm, waits=True)
+        agreement = agreement_for(optimizer, needs, params, grads, found_inf) if has_ranks else None
+        part = partial(_square_of_norm, optimizer, grads, agreement) if needs_norm else float
+        if agreement is None:
+            self._check_storage()
+            return part(), found_inf
+        square = agreement.run(lambda: self._meet(agreement, params, grads, part))
+        if agreement.is_first:
+            self._first = agreement
+        return math.nan if square is None else square, agreement.found_inf
+
+    def _meet(
+        self, agreement: Agreement, params: list[Tensor], grads: list[Tensor | None], part: Callable[[], Part]
+    ) -> Part:
+        self._check_storage()
+        dtensors = agreement.layout.dtensors
+        for index in dtensors:
+            if params[index].grad is not grads[index]:  # zeros, where other ranks have a gradient
+                params[index].grad = grads[index]
+                self._given_zeros.append(params[index])
+        self._check(agreement.is_first)
+        agreement.declare([index for index in dtensors if _is_misplaced(params[index], grads[index])])
+        return agreement.meet(part)
+
+
+def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
+    """An average joins the state only after a step, since many steps start theirs when it is empty."""
+    decay = optimizer._step_options.ema_decay
+    if decay is None:
+        return step()
+    params = (param for param in _parameters(optimizer) if param.requires_grad)
+    started: dict[Tensor, Tensor] = {
+        param: start_average(param) for param in params if EMA not in optimizer.state.get(param, ())
+    }
+    is_dummy = blank_averages.before_step(optimizer, blank_averages.states_of(optimizer))
+    result = step()
+    if not vars(optimizer).get("found_inf"):
+        with torch.no_grad():
+            for param in dict.fromkeys(_with_gradients(optimizer)):
+                state = optimizer.state[param]
+                if EMA not in state:
+                    state[EMA] = started[param] if param in started else start_average(param)
+                state[EMA].lerp_(param.to(state[EMA].dtype), 1 - decay)
+    if is_dummy:
+        blank_averages.after_dummy_step(optimizer)
+    return result

@@ -1,0 +1,1 @@
+"""The harness, `explain`, `bench` and the command line."""

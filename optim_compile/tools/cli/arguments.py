@@ -1,0 +1,90 @@
+"""Arguments that several commands take."""
+
+import argparse
+import ast
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from optim_compile.errors import first_line
+
+STANDARD_OUTPUT = "-"
+DTYPES = ["float64", "float32", "bfloat16", "float16"]
+
+
+class UsageError(Exception):
+    """Ends the command with exit status 2."""
+
+
+def add_filter(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-k",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only names that contain this; * and ? are wildcards; may be repeated",
+    )
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(fnmatchcase(name.lower(), f"*{pattern.lower()}*") for pattern in patterns)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def keyword(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE with a Python literal") from error
+
+
+def optimizer_class(reference: str) -> Any:
+    from torch.optim import Optimizer
+
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(reference)
+    except Exception as error:  # importing runs the user's code
+        raise UsageError(f"cannot import {reference}: {first_line(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        raise UsageError(f"{reference} is not an Optimizer class; write it as pkg.mod:Class")
+    return found
+
+
+def constructed(what: str, construct: Callable[[], Any]) -> Any:
+    try:
+        return construct()
+    except Exception as error:  # the user's constructor, or their arguments
+        raise UsageError(f"cannot construct {what}: {first_line(error)}") from error
+
+
+def require_writable(destination: str | Path | None) -> None:
+    """Called before the work, so that a typo does not cost its results."""
+    if destination is None or destination == STANDARD_OUTPUT:
+        return
+    path = Path(destination).resolve()
+    if (
+        path.is_dir()
+        or not path.parent.is_dir()
+        or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise UsageError(f"cannot write to {destination}")
+
+
+def emit(text: str, destination: str) -> None:
+    if destination == STANDARD_OUTPUT:
+        sys.stdout.write(text)
+    else:
+        Path(destination).write_text(text, encoding="utf-8")

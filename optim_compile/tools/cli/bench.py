@@ -1,0 +1,197 @@
+"""Time optimizer steps beside torch's paths and the memory floor."""
+
+import argparse
+import gc
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optim_compile.errors import first_line
+
+from ..measuring.cells import LAYOUTS, NO_OPTION, OPTIONS, OUR_PATHS, PATH_GROUPS, PATHS, Cell
+from ..measuring.parameter_sets import EMBEDDINGS, SETS
+from ..measuring.results import Run
+from .arguments import (
+    DTYPES,
+    STANDARD_OUTPUT,
+    UsageError,
+    constructed,
+    emit,
+    keyword,
+    optimizer_class,
+    positive,
+    require_writable,
+)
+
+if TYPE_CHECKING:
+    import torch
+    from rich.console import Console
+
+    from ..measuring.contenders import Subject
+
+# The values of each axis, and its default. They are checked here, since argparse's errors run to many lines.
+_AXES: dict[str, tuple[Sequence[str], str]] = {
+    "params": ([*SETS, *EMBEDDINGS], "rl"),
+    "dtype": (DTYPES, "float32"),
+    "layout": (LAYOUTS, LAYOUTS[0]),
+    "option": ([NO_OPTION, *OPTIONS], NO_OPTION),
+    "paths": ([*PATH_GROUPS, *PATHS], "default"),
+}
+_ROUNDS = 7
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("optimizers", nargs="*", metavar="OPTIMIZER", help="a name, all, or pkg.mod:Class; default: AdamW")
+    add("--arg", action="append", metavar="NAME=VALUE", help="for the constructors")
+    for name, (values, default) in _AXES.items():
+        joining = "; clip+ema means both" * (name == "option")
+        add(f"--{name}", nargs="+", action="extend", help=f"{', '.join(values)}{joining}; default: {default}")
+    add("--threads", nargs="+", action="extend", metavar="N", help="default: torch's count")
+    add("--device", help="default: cpu")
+    add("--rounds", metavar="N", help=f"turns that each path gets; default: {_ROUNDS}")
+    add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="default: standard output")
+    add("--plot", type=Path, metavar="FILE", help="draw a chart, as .svg or .png")
+    add("--load", type=Path, metavar="FILE", help="show or plot a saved --json, and time nothing")
+
+
+def _parsed(flag: str, parse: Any, texts: Iterable[str] | None) -> list[Any]:
+    try:
+        return [parse(text) for text in dict.fromkeys(texts or ())]
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"{flag}: {error}") from error
+
+
+def _axis(args: argparse.Namespace, name: str) -> list[str]:
+    known, default = _AXES[name]
+    values = list(dict.fromkeys(getattr(args, name) or [default]))
+    for value in values:
+        if value not in known and not (name == "option" and set(value.split("+")) <= set(OPTIONS)):
+            raise UsageError(f"--{name}: {value!r} is not one of {', '.join(known)}")
+    return values
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.plot and args.plot.suffix.lower() not in (".svg", ".png"):
+        raise UsageError(f"--plot: {args.plot} must end in .svg or .png")
+    if args.plot and not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install 'optim-compile[plot]'")
+    for destination in (args.json, args.plot):
+        require_writable(destination)
+    if args.json and args.plot and Path(args.json).resolve() == args.plot.resolve():
+        raise UsageError(f"--json and --plot both name {args.plot}")
+
+
+def _device(name: str) -> "torch.device":
+    import torch
+
+    device = constructed(f"the device {name}", lambda: torch.device(name))
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"--device: there are kernels for cpu and cuda, not for {name}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device: torch finds no card for {name}")
+    return device
+
+
+def _subjects(references: Sequence[str], arguments: dict[str, Any]) -> list["Subject"]:
+    import torch
+
+    from optim_compile import optimizers
+
+    from ..measuring.contenders import Subject
+
+    names, subjects = {name.lower(): name for name in optimizers.__all__}, []
+    for reference in references:
+        if reference == "all":
+            subjects += [Subject.named(name, arguments) for name in sorted(names.values())]
+        elif reference.lower() in names:
+            subjects.append(Subject.named(names[reference.lower()], arguments))
+        elif ":" in reference or "." in reference:
+            subjects.append(Subject.of_class(optimizer_class(reference), arguments))
+        else:
+            raise UsageError(f"{reference!r} is not all, pkg.mod:Class or one of {', '.join(names.values())}")
+    for subject in subjects:
+        cls, params = subject.ours or subject.stock, [torch.nn.Parameter(torch.ones(2, 2))]
+        constructed(subject.name, partial(cls, params, **arguments))
+    return list({subject.name: subject for subject in subjects}.values())
+
+
+def _loaded(args: argparse.Namespace) -> Run:
+    if args.optimizers or any(getattr(args, name) for name in (*_AXES, "arg", "threads", "device", "rounds")):
+        raise UsageError("--load times nothing, so it takes only --json and --plot")
+    try:
+        return Run.from_json(args.load.read_bytes())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read a benchmark from {args.load}: {first_line(error)}") from error
+
+
+def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
+    """The run, and whether it was interrupted."""
+    sets, dtypes, layouts, options, chosen = (_axis(args, name) for name in _AXES)
+    paths = {path for name in chosen for path in PATH_GROUPS.get(name, (name,))}
+    threads = _parsed("--threads", positive, args.threads)
+    (rounds,) = _parsed("--rounds", positive, [args.rounds or str(_ROUNDS)])
+    if "heavyball" in paths and not find_spec("heavyball"):
+        raise UsageError("--paths heavyball needs HeavyBall: pip install heavyball")
+
+    import torch
+
+    from ..measuring import table
+    from ..measuring.contest import Contest, new_run
+
+    device, own_threads = _device(args.device or "cpu"), torch.get_num_threads()
+    with redirect_stdout(sys.stderr):
+        subjects = _subjects(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
+    axes = product(sets, subjects, dtypes, threads or [own_threads], layouts, options)
+    cells = [(subject, Cell(subject.name, name, *rest)) for name, subject, *rest in axes]
+    if all(subject.objection(cell) for subject, cell in cells):
+        subject, cell = cells[0]
+        raise UsageError(f"{cell.title} does not apply: {subject.objection(cell)}")
+
+    run = new_run(device)
+    table.print_heading(run, console)
+    try:
+        for number, (subject, cell) in enumerate(cells, 1):
+            with redirect_stdout(sys.stderr):  # an optimizer that prints must not spoil a report
+                run.results.append(Contest(subject, cell, paths, device).measure(rounds))
+            table.print_result(run.results[-1], run, console, f"[{number}/{len(cells)}] ")
+            if run.results[-1].seconds:
+                torch.compiler.reset()
+                gc.collect()  # optimizers sit in cycles, and two cells' state may not fit in memory
+    except KeyboardInterrupt:  # a long sweep keeps what it has
+        return run, True
+    finally:
+        torch.set_num_threads(own_threads)
+    return run, False
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from ..measuring import table
+
+    _check_outputs(args)
+    console = Console(stderr=args.json == STANDARD_OUTPUT)
+    found, was_interrupted = (_loaded(args), False) if args.load else _measured(args, console)
+    if args.load:
+        table.print_heading(found, console)
+        for result in found.results:
+            table.print_result(result, found, console)
+    table.print_worst(found, console)
+    if args.json:
+        emit(found.to_json(), args.json)
+    has_times = any(result.seconds for result in found.results)
+    if not has_times:
+        print("optim-compile: nothing was timed", file=sys.stderr)
+    elif args.plot:
+        from ..measuring.plot import save_plot
+
+        save_plot(found, args.plot)
+    has_failed = any(path in OUR_PATHS for result in found.results for path in result.failures)
+    return _INTERRUPTED if was_interrupted else int(has_failed or not has_times)

@@ -1,0 +1,146 @@
+"""Say why an optimizer's step breaks the graph, recompiles or stays slow."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optim_compile.errors import first_line
+
+from ..explaining.report import FAULT_KINDS, Report
+from ..measuring.parameter_sets import SETS, shapes_of
+from .arguments import (
+    DTYPES,
+    STANDARD_OUTPUT,
+    UsageError,
+    constructed,
+    emit,
+    keyword,
+    optimizer_class,
+    positive,
+    require_writable,
+)
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "cosine": ("CosineAnnealingLR", {"T_max": 1000}),
+    "linear": ("LinearLR", {"total_iters": 1000}),
+    "step": ("StepLR", {"step_size": 3}),
+    "onecycle": ("OneCycleLR", {"max_lr": 1e-3, "total_steps": 1000}),
+    "constant": ("ConstantLR", {"factor": 1.0}),
+}
+_FOR_A_CLASS: dict[str, Any] = {"arg": [], "params": None, "scheduler": None, "dtype": None, "device": None}
+
+
+def _fault_kinds(text: str) -> list[str]:
+    kinds = [kind.strip() for kind in text.split(",")]
+    if unknown := set(kinds).difference(FAULT_KINDS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(FAULT_KINDS)}")
+    return kinds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="pkg.mod:Class, or script.py with its own arguments after --")
+    add("--arg", type=keyword, action="append", default=[], metavar="NAME=VALUE", help="for the constructor")
+    add("--params", choices=SETS, help="the parameter set; default: rl")
+    add("--dtype", choices=DTYPES, help="default: float32")
+    add("--device", help="default: cpu")
+    add("--scheduler", choices=_SCHEDULERS, help="default: a learning rate that shrinks each step")
+    add("--stop-after", type=positive, metavar="N", help="end the script once an optimizer has taken N steps")
+    add("--steps", type=positive, default=10, help="to examine; default: %(default)s")
+    add("--stock", action="store_true", help="add plain torch.compile for comparison")
+    add("--code", action="store_true", help="add each kernel's graph, C++ and Triton")
+    add("--html", metavar="FILE", help="write a self-contained page")
+    add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="default: standard output")
+    add(
+        "--fail-on",
+        type=_fault_kinds,
+        default=[],
+        metavar="KINDS",
+        help=f"exit 1 on these: {','.join(FAULT_KINDS)}",
+    )
+
+
+def _scheduler(name: str, optimizer: "Optimizer") -> Any:
+    from torch.optim import lr_scheduler
+
+    cls, arguments = _SCHEDULERS[name]
+    return constructed(f"the scheduler {name}", lambda: getattr(lr_scheduler, cls)(optimizer, **arguments))
+
+
+def _of_class(args: argparse.Namespace) -> list[Report]:
+    import torch
+
+    from ..explaining.run import explain
+
+    if args.script_arguments or args.stop_after:
+        raise UsageError("script arguments and --stop-after go with a script")
+    cls, kind = (
+        optimizer_class(args.target),
+        {"dtype": getattr(torch, args.dtype or "float32"), "device": args.device},
+    )
+    generator = torch.Generator().manual_seed(0)
+    values = [0.1 * torch.randn(shape, generator=generator) for shape in shapes_of(args.params or "rl")]
+    params = constructed("the parameters", lambda: [torch.nn.Parameter(value.to(**kind)) for value in values])
+    optimizer = constructed(args.target, lambda: cls(params, **dict(args.arg)))
+    scheduler = args.scheduler and _scheduler(args.scheduler, optimizer)
+    return [explain(optimizer, scheduler=scheduler, steps=args.steps, stock=args.stock, code=args.code)]
+
+
+def _of_script(args: argparse.Namespace) -> list[Report]:
+    from ..explaining.run import examine
+    from ..explaining.script import record
+
+    if given := [name for name, default in _FOR_A_CLASS.items() if getattr(args, name) != default]:
+        raise UsageError(f"--{given[0]} goes with a class; a script brings its own")
+    if not Path(args.target).is_file():
+        raise UsageError(f"{args.target} does not exist")
+    try:
+        recordings = record(Path(args.target), args.script_arguments, args.steps, args.stop_after)
+    except Exception as error:  # the user's code
+        raise UsageError(f"{args.target} failed: {first_line(error)}") from error
+    if not recordings:
+        raise UsageError(f"{args.target} stepped no optimizer")
+    setup = "with the script's own settings"
+    return [
+        examine(found.copy, found.schedule, setup, args.steps, args.stock, args.code) for found in recordings
+    ]
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    is_script = args.target.endswith(".py")
+    # A script may change directory.
+    outputs = [x if x in (None, STANDARD_OUTPUT) else str(Path(x).resolve()) for x in (args.json, args.html)]
+    for destination in outputs:
+        require_writable(destination)
+        if destination and (
+            outputs.count(destination) > 1 or destination == str(Path(args.target).resolve())
+        ):
+            raise UsageError(f"a report would overwrite {destination}")
+    takes_stdout = STANDARD_OUTPUT in outputs
+    try:
+        with redirect_stdout(sys.stderr if takes_stdout else sys.stdout):
+            reports = (_of_script if is_script else _of_class)(args)
+    except UsageError:
+        raise
+    except Exception as error:  # the user's step, when run eagerly
+        raise UsageError(f"cannot step {args.target}: {first_line(error)}") from error
+
+    console = Console(stderr=takes_stdout)
+    for report in reports:
+        console.print(report, crop=False)
+        console.print()
+    if outputs[0]:
+        emit(json.dumps([report.to_dict() for report in reports], indent=2) + "\n", outputs[0])
+    if outputs[1]:
+        from ..explaining.page import page_of
+
+        emit(page_of(reports), outputs[1])
+    return int(any(set(args.fail_on).intersection(report.faults) for report in reports))

@@ -1,0 +1,102 @@
+"""Finds the graph breaks after the first.
+
+Dynamo gives up on a whole loop at its first break, and a step is mostly one loop. So the step is traced
+again with each statement that broke it taken out. That version is only traced, and only here.
+"""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from optim_compile.adapters import core, dynamo, dynamo_records
+from optim_compile.polyfills.dynamo_adapter import scalar_maths
+
+from . import advice
+from .locating import frames_in, location_in
+from .replica import Replica
+from .report import Finding, Location
+
+_MOST_BREAKS = 10
+
+
+class _Remover(ast.NodeTransformer):
+    """What is taken out stays as dead code, so that every name keeps its scope."""
+
+    def __init__(self, lines: set[int]) -> None:
+        self._lines = lines
+
+    def _is_on_line(self, node: Any) -> bool:
+        return any(node.lineno <= line <= node.end_lineno for line in self._lines)
+
+    def visit(self, node: ast.AST) -> Any:
+        node = self.generic_visit(node)
+        if isinstance(node, (ast.If, ast.IfExp)) and self._is_on_line(node.test):
+            # Into the branch, unless that would skip the rest of the loop.
+            leaves = isinstance(node, ast.If) and isinstance(
+                node.body[-1], (ast.Continue, ast.Return, ast.Raise)
+            )
+            node.test = ast.BoolOp(ast.And() if leaves else ast.Or(), [ast.Constant(not leaves), node.test])
+        elif isinstance(node, (ast.Expr, ast.Assert, ast.AugAssign, ast.Assign)) and self._is_on_line(node):
+            binds_a_name = any(
+                isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) for n in ast.walk(node)
+            )
+            if not (isinstance(node, ast.Assign) and binds_a_name):  # later lines would miss it
+                return ast.copy_location(ast.If(ast.Constant(False), [node], []), node)
+        return node
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+def _identity(code: CodeType) -> tuple[Any, ...]:
+    return code.co_filename, code.co_firstlineno, code.co_name, code.co_freevars
+
+
+def _without(locations: list[Location]) -> dict[tuple[Any, ...], CodeType]:
+    variants = {}
+    for file in {location.file for location in locations}:
+        lines = {location.line for location in locations if location.file == file}
+        try:
+            tree = _Remover(lines).visit(ast.parse("".join(linecache.getlines(file))))
+            module = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+        except SyntaxError:  # the file has changed since it was imported
+            continue
+        variants.update({_identity(code): code for code in _codes_in(module)})
+    return variants
+
+
+def _call_step(step: Any, optimizer: Any) -> Any:
+    return step(optimizer)
+
+
+def _next_break(optimizer: Any, known: list[Location]) -> dynamo.Break | None:
+    variants, written = _without(known), core.without_hooks(optimizer._uncompiled.step)
+    with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
+        return dynamo_records.first_break(_call_step, written, optimizer)
+
+
+def _finding(found: dynamo.Break) -> Finding:
+    location = location_in(found.frames or frames_in(found.message))
+    return advice.on_break(found.kind, found.explanation, location)
+
+
+def breaks_of(first: dynamo.Break, replica: Replica) -> list[Finding]:
+    """`replica` is compiled, and has not stepped."""
+    findings = [_finding(first)]
+    replica.eager()
+    for _ in range(2 * (findings[0].location is not None and not replica.needs_closure)):
+        with replica.next_step() as call:  # without state, and then with it
+            while len(findings) < _MOST_BREAKS:
+                known = [finding.location for finding in findings if finding.location]
+                found = _next_break(replica.optimizer, known)
+                if found is None or (finding := _finding(found)).location in (None, *known):
+                    break
+                findings.append(finding)
+            call()
+    return findings

@@ -1,0 +1,97 @@
+"""Watches a compiled replica's steps: its launches, its graphs, and the bytes that torch's own ops move."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_compile.adapters.distributed import local
+from optim_compile.adapters.traffic import ByteCounter
+from optim_compile.lowerings.ir.table import Shape
+from optim_compile.recording.graph_runner import GraphRunner
+from optim_compile.runtime import memory
+from optim_compile.runtime.backend import ALL_STAGES, Kernel, Launcher
+from optim_compile.runtime.observing import OBSERVER
+from optim_compile.step.eligibility import dense_part
+
+from .replica import params_of
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    table: list[int]
+    shapes: Sequence[Shape]
+
+
+class Owner(NamedTuple):
+    position: int  # of the parameter
+    role: str  # "param", "grad" or a state key
+
+
+def owners_by_address(optimizer: Optimizer) -> dict[int, Owner]:
+    owners: dict[int, Owner] = {}
+    for position, param in enumerate(params_of(optimizer)):
+        grad = None if param.grad is None else dense_part(param.grad)
+        for role, value in (("param", param), ("grad", grad), *optimizer.state.get(param, {}).items()):
+            if isinstance(value, Tensor) and memory.has_address(local(value)) and local(value).numel():
+                owners.setdefault(local(value).data_ptr(), Owner(position, str(role)))
+    return owners
+
+
+class _Watched:
+    def __init__(self, launcher: Launcher, note: Any) -> None:
+        self._launcher, self._note = launcher, note
+
+    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
+        if stage <= 0:
+            self._note()
+        self._launcher(scalars, found_inf, stage)
+
+    def sum_of_results(self) -> float | Tensor:
+        return self._launcher.sum_of_results()
+
+    @property
+    def slots(self) -> Tensor:
+        return self._launcher.slots
+
+
+class Watcher:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._is_on = optimizer, False
+        self.launches: list[Launch] = []  # of the latest step
+        self.runner: GraphRunner | None = None  # the latest, with the parameter behind each of its inputs
+        self.input_positions: dict[int, int] = {}
+        self.counter_in_graph: ByteCounter | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.launches, self._is_on, token = [], True, OBSERVER.set(self)
+        try:
+            yield
+        finally:
+            self._is_on = False
+            OBSERVER.reset(token)
+
+    def bound(
+        self, launcher: Launcher, kernel: Kernel, table: "array[int]", shapes: Sequence[Shape]
+    ) -> Launcher:
+        def note() -> None:
+            if self._is_on:
+                self.launches.append(Launch(kernel, table.tolist(), shapes))
+
+        return _Watched(launcher, note)
+
+    def running(self, runner: GraphRunner, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+        if runner is not self.runner:
+            owners, self.runner = owners_by_address(self._optimizer), runner
+            by_identity = {id(param): position for position, param in enumerate(params_of(self._optimizer))}
+            self.input_positions = {}
+            for index, value in enumerate(inputs):
+                if id(value) in by_identity:
+                    self.input_positions[index] = by_identity[id(value)]
+                elif isinstance(value, Tensor) and memory.has_address(value) and value.data_ptr() in owners:
+                    self.input_positions[index] = owners[value.data_ptr()].position
+        return self.counter_in_graph or nullcontext()

@@ -1,0 +1,305 @@
+"""The one table of configs: each optimizer with each of its options, and the inputs that it refuses."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optim_compile import optimizers
+from optim_compile.frontend.stepping import RuleStep
+from optim_compile.rules.options import OptionKeywords
+
+from .trial import Problem
+
+_PROBLEMS = {
+    # Torch never reads `al` back. Its older entries are what is left after cancellation.
+    "LBFGS": Problem(gradients="closure", scratch_keys=("al",)),
+    "Muon": Problem(shapes=((5, 3), (12, 20), (20, 12))),
+    "SparseAdam": Problem(gradients="sparse"),
+}
+# One iteration has a launch count. Twenty stop where the data say, and amplify rounding past any tolerance.
+_FIXED = {"LBFGS": {"max_iter": 1}}
+
+
+@dataclass(frozen=True)
+class AsTensor:
+    """A hyperparameter that each optimizer gets as a tensor of its own."""
+
+    value: float
+    shape: tuple[int, ...] = ()
+
+
+def _realized(value: Any, device: str, dtype: torch.dtype) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_realized(item, device, dtype) for item in value)
+    if isinstance(value, AsTensor):
+        # A float64 run gets the same number, but must not do its scalar maths in float32.
+        tensor = torch.full(value.shape, value.value, dtype=torch.float32, device=device)
+        return tensor.double() if dtype == torch.float64 else tensor
+    return value
+
+
+def _label(key: str, value: Any) -> str:
+    first = value[0] if isinstance(value, tuple) else value
+    if isinstance(first, AsTensor):
+        return f"tensor_{key}"
+    return value if isinstance(value, str) else key
+
+
+@dataclass(frozen=True)
+class Config:
+    cls: type[Optimizer]
+    options: dict[str, Any] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)  # arguments that are no part of the name
+
+    @property
+    def name(self) -> str:
+        """The class and the options that are set, without their values, so that it stays put."""
+        return "-".join([self.cls.__name__.lower(), *(_label(k, v) for k, v in self.options.items())])
+
+    @property
+    def stock(self) -> type[Optimizer] | None:
+        """The `torch.optim` class that must give the same results."""
+        is_known = self.cls.__module__.partition(".")[0] in ("optim_compile", "torch")
+        has_options = self.options.keys() & OptionKeywords.__annotations__.keys()
+        return getattr(torch.optim, self.cls.__name__, None) if is_known and not has_options else None
+
+    @property
+    def problem(self) -> Problem:
+        return _PROBLEMS.get(self.stock.__name__ if self.stock else "", Problem())
+
+    def arguments(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+        return {key: _realized(value, device, dtype) for key, value in (self.fixed | self.options).items()}
+
+    def is_supported(self) -> bool:
+        """False for an option that the stock class does not have yet in this version of torch."""
+        try:
+            return self.stock is None or bool(replace(self, cls=self.stock).construct_once())
+        except (TypeError, ValueError):
+            return False
+
+    def construct_once(self) -> Optimizer:
+        return self.cls([torch.nn.Parameter(torch.zeros(2, 2))], **self.arguments())
+
+
+@dataclass(frozen=True)
+class Invalid:
+    config: Config
+    error: type[Exception]
+    message: str
+
+
+_DECAY: dict[str, Any] = {"weight_decay": 0.1}
+_STRONG_DECAY: dict[str, Any] = {"weight_decay": 0.9}
+_DECOUPLED: dict[str, Any] = {"decoupled_weight_decay": True}
+_MAXIMIZE: dict[str, Any] = {"maximize": True}
+_CAPTURABLE: dict[str, Any] = {"capturable": True}
+_AMSGRAD: dict[str, Any] = {"amsgrad": True}
+_CENTERED: dict[str, Any] = {"centered": True}
+_MOMENTUM: dict[str, Any] = {"momentum": 0.9}
+_MOMENTUM_DECAY: dict[str, Any] = {"momentum_decay": 6e-3}
+_BETAS: dict[str, Any] = {"betas": (0.8, 0.9)}
+_EPS: dict[str, Any] = {"eps": 1e-3}
+_CLIP: dict[str, Any] = {"max_grad_norm": 1.0}
+_TENSOR_LR: dict[str, Any] = {"lr": AsTensor(1e-3)}
+_TENSOR_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9), AsTensor(0.99))}
+_SHAPED_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9, (1, 1, 1)), AsTensor(0.99, (1, 1)))}
+
+_ADAM = [
+    {"lr": 0.01},
+    _BETAS,
+    _EPS,
+    _TENSOR_BETAS,
+    _DECAY | _AMSGRAD,
+    _DECAY | _AMSGRAD | _CAPTURABLE,
+    _TENSOR_LR | _AMSGRAD | _CAPTURABLE,
+    _TENSOR_LR | _TENSOR_BETAS | _CAPTURABLE,
+    _TENSOR_LR | _SHAPED_BETAS | _AMSGRAD | _CAPTURABLE,
+]
+
+# Besides the common ones, which `configs_for` adds.
+_OPTIONS: dict[str, list[dict[str, Any]]] = {
+    "Adadelta": [
+        {"lr": 0.01},
+        _EPS,
+        {"rho": 0.95} | _STRONG_DECAY,
+        _DECAY | _CAPTURABLE,
+        _TENSOR_LR | _CAPTURABLE,
+    ],
+    "Adafactor": [{"lr": 0.01} | _DECAY, {"beta2_decay": -1.0}, {"d": 1.5}, {"eps": (0.5, 0.4)}],
+    "Adagrad": [
+        {"lr": 0.1},
+        _EPS,
+        {"initial_accumulator_value": 0.1} | _DECAY,
+        {"lr": 0.1, "lr_decay": 0.5} | _DECAY,
+    ],
+    "Adam": [*_ADAM, _DECAY | _DECOUPLED],
+    "AdamW": [*_ADAM, _CLIP, {"ema_decay": 0.9}, _CLIP | {"skip_nonfinite": True, "ema_decay": 0.9}],
+    "Adamax": [
+        {"lr": 0.1},
+        _BETAS,
+        _EPS,
+        _TENSOR_BETAS,
+        _MAXIMIZE | _CAPTURABLE,
+        _STRONG_DECAY | _CAPTURABLE,
+        _STRONG_DECAY | _MAXIMIZE | _CAPTURABLE,
+        _TENSOR_LR | _STRONG_DECAY | _CAPTURABLE,
+    ],
+    "ASGD": [
+        {"lr": 0.02},
+        {"lambd": 0.1},
+        {"t0": 100},
+        {"alpha": 0.5, "lambd": 0.1, "t0": 2},
+        _MAXIMIZE | _CAPTURABLE,
+        _DECAY | _CAPTURABLE,
+        _DECAY | _MAXIMIZE | _CAPTURABLE,
+        _TENSOR_LR | _DECAY | _MAXIMIZE | _CAPTURABLE,
+    ],
+    "Lamb": [
+        _BETAS,
+        {"max_grad_norm": None},
+        {"bias_correction": False, "grad_averaging": False},
+        {"weight_decay": 0, "always_adapt": True, "trust_clip": True},
+        {"caution": True},
+        {"decoupled_decay": True},
+        {"decoupled_decay": True, "corrected_weight_decay": True},
+    ],
+    "LBFGS": [
+        {"lr": 0.01},
+        {"tolerance_grad": 1e-6},
+        {"line_search_fn": "strong_wolfe"},
+        _MAXIMIZE,
+        {"line_search_fn": "strong_wolfe"} | _MAXIMIZE,
+    ],
+    "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY],
+    "Muon": [
+        {"lr": 0.01},
+        {"weight_decay": 0.2},
+        {"momentum": 0.8},
+        {"ns_steps": 6},
+        {"ns_coefficients": (3.4, -4.7, 2.0)},
+        {"adjust_lr_fn": "match_rms_adamw"},
+        {"adjust_lr_fn": "spectral_unclamped"},
+    ],
+    "NAdam": [
+        {"lr": 1e-3},
+        _BETAS,
+        _EPS,
+        _TENSOR_BETAS,
+        _MOMENTUM_DECAY,
+        _DECAY | _MOMENTUM_DECAY,
+        _DECAY | _MOMENTUM_DECAY | _DECOUPLED,
+        _STRONG_DECAY | _MOMENTUM_DECAY | _CAPTURABLE,
+        _STRONG_DECAY | _MOMENTUM_DECAY | _DECOUPLED | _CAPTURABLE,
+        _TENSOR_LR | _STRONG_DECAY | _MOMENTUM_DECAY | _DECOUPLED | _CAPTURABLE,
+    ],
+    "RAdam": [
+        {"lr": 2e-3},
+        _BETAS,
+        {"eps": 1e-6},
+        _TENSOR_BETAS,
+        _DECAY | _DECOUPLED,
+        _DECAY | _CAPTURABLE,
+        _DECAY | _DECOUPLED | _CAPTURABLE,
+        _TENSOR_LR | _DECAY | _DECOUPLED | _CAPTURABLE,
+    ],
+    "RMSprop": [
+        {"lr": 1e-3},
+        {"alpha": 0.9},
+        _EPS,
+        _MOMENTUM,
+        _DECAY | _CENTERED,
+        _DECAY | _CENTERED | {"momentum": 0.1},
+        _DECAY | _CENTERED | {"momentum": 0.1} | _MAXIMIZE,
+        _DECAY | _MAXIMIZE | _CAPTURABLE,
+        _TENSOR_LR | _CAPTURABLE,
+    ],
+    "Rprop": [{"lr": 2e-4}, {"etas": (0.5, 1.5)}, {"step_sizes": (2e-6, 100)}, _TENSOR_LR | _CAPTURABLE],
+    "SGD": [
+        {"lr": 0.01},
+        {"weight_decay": 0.5},
+        _MOMENTUM,
+        _MOMENTUM | {"dampening": 0.5},
+        _MOMENTUM | _DECAY,
+        _MOMENTUM | {"nesterov": True} | _DECAY,
+    ],
+    "SparseAdam": [{"lr": 0.01}, _BETAS],
+}
+
+_COMMON: tuple[dict[str, Any], ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
+
+
+def configs_for(
+    cls: type[Optimizer], specific: Sequence[dict[str, Any]] = (), fixed: dict[str, Any] | None = None
+) -> list[Config]:
+    """Each common option that the class takes, and `specific`, which wins where two share a name."""
+    takes = inspect.signature(cls.__init__).parameters.keys()
+    # No signature tells whether a stranger's class takes a tensor.
+    tensor_lr = [_TENSOR_LR] if issubclass(cls, RuleStep) or Config(cls).stock else []
+    common = [options for options in (*_COMMON, *tensor_lr) if options.keys() <= takes]
+    configs = [Config(cls, options, fixed or {}) for options in (*common, *specific)]
+    return list({config.name: config for config in configs}.values())
+
+
+CONFIGS = [
+    config
+    for name, options in _OPTIONS.items()
+    for config in configs_for(getattr(optimizers, name), options, _FIXED.get(name))
+]
+
+_NEGATIVE = {
+    "lr": "Invalid learning rate",
+    "eps": "Invalid epsilon value",
+    **{
+        key: f"Invalid {key} value"
+        for key in (
+            "weight_decay",
+            "momentum",
+            "momentum_decay",
+            "lr_decay",
+            "initial_accumulator_value",
+            "rho",
+        )
+    },
+}
+_INVALID_FOR_ALL: list[tuple[dict[str, Any], type[Exception], str]] = [
+    *(({key: -0.5}, ValueError, f"{message}: -0.5") for key, message in _NEGATIVE.items()),
+    ({"lr": AsTensor(1e-3, (2,))}, ValueError, "Tensor lr must be 1-element"),
+    ({"betas": (1.0, 0.0)}, ValueError, "Invalid beta parameter at index 0: 1.0"),
+    ({"betas": (0.0, 1.0)}, ValueError, "Invalid beta parameter at index 1: 1.0"),
+    ({"rho": 1.1}, ValueError, "Invalid rho value: 1.1"),
+    ({"etas": (1.0, 0.5)}, ValueError, "Invalid eta values: 1.0, 0.5"),
+    ({"nesterov": True}, ValueError, "Nesterov momentum requires a momentum and zero dampening"),
+    ({"nesterov": True, "momentum": 0.9, "dampening": 0.1}, ValueError, "Nesterov momentum requires"),
+    ({"fused": True, "differentiable": True}, RuntimeError, "`fused` does not support `differentiable`"),
+    ({"fused": True, "foreach": True}, RuntimeError, "`fused` and `foreach` cannot be `True` together"),
+]
+
+INVALID = [
+    *(
+        Invalid(Config(cls, options), error, message)
+        for cls in (getattr(optimizers, name) for name in _OPTIONS if name not in ("Adafactor", "Muon"))
+        for options, error, message in _INVALID_FOR_ALL
+        if options.keys() <= inspect.signature(cls.__init__).parameters.keys()
+    ),
+    *(
+        Invalid(Config(cls, {"betas": betas}), ValueError, "betas must be either both floats or both Tensors")
+        for cls in (optimizers.Adam, optimizers.AdamW)
+        for betas in ((0.9, AsTensor(0.99)), (AsTensor(0.9), 0.99))
+    ),
+    *(
+        Invalid(Config(optimizers.Adafactor, {key: value}), ValueError, message)
+        for key, value, message in (
+            ("lr", -0.5, "Learning rate should be >= 0 but is: -0.5"),
+            ("beta2_decay", 0.5, "beta2_decay should be <= 0 but is: 0.5"),
+            ("eps", (-0.5, 0), "epsilon1 should be >= 0 but is: -0.5"),
+            ("eps", (None, -0.5), "epsilon2 should be >= 0 but is: -0.5"),
+            ("d", 0.5, "Clipping threshold d should be >= 1 but is: 0.5"),
+            ("weight_decay", -0.5, "weight_decay should be >= 0 but is: -0.5"),
+        )
+    ),
+    Invalid(Config(optimizers.RMSprop, {"alpha": -0.5}), ValueError, "Invalid alpha value: -0.5"),
+]

@@ -1,0 +1,115 @@
+"""The ways to take one optimizer's step: ours, torch's, and a peer's."""
+
+import inspect
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from optim_compile import compiling, optimizers
+from optim_compile.frontend.optimizer import ManagedStep
+
+from .cells import LAYOUTS, Cell
+from .parameter_sets import EMBEDDINGS, shapes_of
+from .recipes import MAX_NORM, by_hand, keywords_of
+from .timing import Step
+
+
+def _takes(cls: type, keyword: str) -> bool:
+    return keyword in inspect.signature(cls).parameters
+
+
+def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
+    """The keywords that make `cls` step this way, or None if it cannot."""
+    if way in ("foreach", "fused"):
+        return {way: True} if _takes(cls, way) else None
+    return {"foreach": way != "for-loop"} if _takes(cls, "foreach") else {}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An algorithm, with our class for it and the class that ours is held against. Either may be None."""
+
+    name: str
+    ours: Any
+    stock: Any
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, name: str, arguments: dict[str, Any]) -> "Subject":
+        stock = getattr(torch.optim, name, None)
+        if stock is None and find_spec("timm"):
+            stock = getattr(import_module("timm.optim"), name, None)
+        return cls(name, getattr(optimizers, name), stock, arguments)
+
+    @classmethod
+    def of_class(cls, found: type, arguments: dict[str, Any]) -> "Subject":
+        name = found.__name__
+        if name in optimizers.__all__ and found in (getattr(optimizers, name), vars(torch.optim).get(name)):
+            return cls.named(name, arguments)
+        ours, stock = (found, None) if issubclass(found, ManagedStep) else (None, found)
+        return cls(f"{found.__module__}:{name}", ours, stock, arguments)
+
+    @property
+    def library(self) -> str:
+        return (self.stock or Optimizer).__module__.partition(".")[0]
+
+    @property
+    def takes_only_matrices(self) -> bool:
+        return self.ours is optimizers.Muon
+
+    def objection(self, cell: Cell) -> str | None:
+        """Why this cell makes no sense, if it does not."""
+        rule, is_sparse = compiling.rule_of(self.ours or self.stock), cell.params in EMBEDDINGS
+        if issubclass(self.ours or self.stock, (optimizers.LBFGS, torch.optim.LBFGS)):
+            return "its step needs a closure, and its time depends on that closure and on its history"
+        if rule and rule.sparse == "only" and not is_sparse:
+            return f"it needs sparse gradients, as in --params {next(iter(EMBEDDINGS))}"
+        if is_sparse and (self.takes_only_matrices or (rule and rule.sparse == "refuse")):
+            return "it takes no sparse gradients"
+        if is_sparse and (cell.layout != LAYOUTS[0] or "ema" in cell.options):
+            return "a sparse gradient has one layout, and no kernel that averages"
+        if cell.layout == "channels_last" and (
+            self.takes_only_matrices or all(len(shape) != 4 for shape in shapes_of(cell.params))
+        ):
+            return "channels_last changes only convolution weights, and it steps none here"
+        if rule is None and {"bf16-state", "stochastic"}.intersection(cell.options):
+            return "narrow state and stochastic rounding need an optimizer with a rule"
+        if "stochastic" in cell.options and cell.dtype != "bfloat16":
+            return "stochastic rounding needs --dtype bfloat16"
+        return None
+
+    def contender(self, path: str, cell: Cell, params: list[Parameter]) -> tuple[Optimizer, Step] | None:
+        """None if there is no such path for this algorithm."""
+        arguments, options = dict(self.arguments), set(cell.options)
+        if self.ours is optimizers.SGD and cell.params not in EMBEDDINGS:
+            arguments.setdefault("momentum", 0.9)
+        if "clip" in options and _takes(self.ours or self.stock, "max_grad_norm"):  # it clips by itself
+            options.remove("clip")
+            arguments.setdefault("max_grad_norm", MAX_NORM)
+
+        if path == "heavyball":
+            if self.ours is not optimizers.AdamW:
+                return None
+            optimizer = import_module("heavyball").AdamW(params, **{"weight_decay": 0.01} | arguments)
+            return optimizer, by_hand(optimizer, options, foreach=True)
+        if path == "compile":
+            cls = self.stock if self.ours is None or (self.stock and self.library == "torch") else self.ours
+            optimizer = compiling.compile(cls(params, **arguments), **keywords_of(options))
+            return optimizer, optimizer.step
+
+        way = path.removeprefix("torch-")
+        cls = self.ours if way == path else self.stock
+        if cls is None or (selection := _selecting(cls, way)) is None:
+            return None
+        if cls is self.ours:
+            optimizer = cls(params, **arguments | selection | keywords_of(options))
+            step: Step = optimizer.step
+        else:
+            optimizer = cls(params, **arguments | selection)
+            step = by_hand(optimizer, options, foreach=way != "for-loop")
+        return optimizer, torch.compile(step) if way in ("torch.compile", "compiled") else step

@@ -1,0 +1,53 @@
+"""Each option of a cell twice: as our keywords, and as a user of torch would write it by hand."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_compile.rules.transforms import start_average
+
+from .timing import Step
+
+MAX_NORM, DECAY = 1.0, 0.999
+_KEYWORDS: dict[str, dict[str, Any]] = {
+    "clip": {"max_grad_norm": MAX_NORM},
+    "skip": {"skip_nonfinite": True},
+    "ema": {"ema_decay": DECAY},
+    "bf16-state": {"state_dtype": torch.bfloat16},
+    "stochastic": {"stochastic_rounding": True},
+}
+
+
+def keywords_of(options: Collection[str]) -> dict[str, Any]:
+    return {name: value for option in options for name, value in _KEYWORDS[option].items()}
+
+
+def by_hand(optimizer: Optimizer, options: Collection[str], foreach: bool) -> Step:
+    """Torch has nothing like narrow state or stochastic rounding, so those add nothing."""
+    clips, skips, averages_weights = (name in options for name in ("clip", "skip", "ema"))
+    if not (clips or skips or averages_weights):
+        return optimizer.step
+    params: list[Any] = [param for group in optimizer.param_groups for param in group["params"]]
+    averages: list[Tensor] = list(map(start_average, params)) if averages_weights else []
+    widens = averages_weights and averages[0].dtype != params[0].dtype
+
+    @torch.no_grad()
+    def step() -> None:
+        if clips:
+            norm = torch.nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=foreach)
+        elif skips:
+            norm = torch.nn.utils.get_total_norm([param.grad for param in params], foreach=foreach)
+        if skips and not norm.isfinite():
+            return
+        optimizer.step()
+        weights = [param.float() for param in params] if widens else params
+        if averages and foreach:
+            torch._foreach_lerp_(averages, weights, 1 - DECAY)
+        else:
+            for average, weight in zip(averages, weights):
+                average.lerp_(weight, 1 - DECAY)
+
+    return step
