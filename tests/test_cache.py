@@ -13,7 +13,7 @@ SCRIPT = textwrap.dedent("""
     import json, sys, warnings
     import torch
     import optim_compile as oc
-    from optim_compile.harness.launches import count_launches
+    from optim_compile.testing import count_launches
 
     params = [torch.nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float32, torch.float64)]
     optimizer = oc.SGD(params, lr=0.25, fused=True)

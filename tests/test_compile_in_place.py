@@ -97,7 +97,7 @@ def test_a_pickle_loads_in_a_new_process(tmp_path):
     script = """
         import torch
         optimizer = torch.load("optimizer.pt", weights_only=False)
-        from optim_compile.harness.launches import count_launches
+        from optim_compile.testing import count_launches
         param = optimizer.param_groups[0]["params"][0]
         param.grad = torch.ones(2)
         with count_launches() as launches:
