@@ -131,7 +131,7 @@ def examine(cls: type, timed: bool = False) -> dict[str, Any]:
     wrong = differences(compiled.outcome(), {"eager": eager.outcome()}, exact, torch.float32)
     with compiled.next_step() as step, count_launches() as launches:
         step()
-    engine = compiled.optimizer._runtime
+    engine = compiled.optimizer._stepper.tracer
     return {
         "elementwise": judge.verdict,
         "wrong": wrong,

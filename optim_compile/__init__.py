@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import migration
 from .errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
-    from .compiling import compile
     from .frontend.ema import ema_state_dict, ema_weights
     from .frontend.installing import install, uninstall
     from .frontend.optimizer import set_options
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         SparseAdam,
     )
     from .optimizers.base import RuleOptimizer
+    from .optimizers.compiling import compile, restore_compiled
     from .rules.ops import at_least, at_most, mean_square, squared_norm, where
     from .rules.rule import Buffer, Counter, Rule
     from .tools.explaining.run import explain
@@ -66,6 +67,7 @@ __all__ = [
     "explain",
     "install",
     "mean_square",
+    "restore_compiled",
     "set_options",
     "squared_norm",
     "uninstall",
@@ -73,7 +75,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "compile": "compiling",
+    **dict.fromkeys(("compile", "restore_compiled"), "optimizers.compiling"),
     "RuleOptimizer": "optimizers.base",
     **dict.fromkeys(("install", "uninstall"), "frontend.installing"),
     "explain": "tools.explaining.run",
@@ -82,6 +84,8 @@ _MODULES = {
     **dict.fromkeys(("Buffer", "Counter", "Rule"), "rules.rule"),
     **dict.fromkeys(("at_least", "at_most", "mean_square", "squared_norm", "where"), "rules.ops"),
 }
+
+migration.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from support import Pair, make_params, params_of, set_grads, step_checked
 from test_reroll import Loop
 
 import optim_compile as oc
-from optim_compile.runtime import addresses
+from optim_compile.runtime import checks
 
 SHAPES = [(4, 3), (2, 5), (3, 3)]
 
@@ -78,9 +78,9 @@ def test_a_view_of_a_freed_buffer(kind, victim, steps):
 
 @pytest.fixture(params=["in C++", "in Python"])
 def either_walk(request, monkeypatch):
-    assert addresses._walk() is not addresses._walk_in_python
+    assert checks._walk() is not checks._walk_in_python
     if request.param == "in Python":
-        monkeypatch.setattr(addresses, "_walk", lambda: addresses._walk_in_python)
+        monkeypatch.setattr(addresses, "_walk", lambda: checks._walk_in_python)
 
 
 @pytest.mark.parametrize(
@@ -116,10 +116,10 @@ def test_a_storage_that_shrinks_where_it_lies(victim, either_walk):
 def test_a_view_fits_up_to_its_last_byte(view, either_walk):
     base = torch.ones(24)
     tensors = [torch.empty(0), base[30:], view(base)]
-    assert list(addresses.addresses_of(tensors)) == [tensor.data_ptr() for tensor in tensors]
+    assert list(checks.addresses_of(tensors)) == [tensor.data_ptr() for tensor in tensors]
     base.untyped_storage().resize_(base.nbytes - 1)
-    assert addresses.addresses_of(tensors) is None
-    assert addresses.addresses_of(tensors[:2]) is not None
+    assert checks.addresses_of(tensors) is None
+    assert checks.addresses_of(tensors[:2]) is not None
 
 
 def test_the_freed_indices_of_a_sparse_gradient():

@@ -196,7 +196,7 @@ def test_a_fallback_fails_with_its_cause(run, monkeypatch):
 
 
 def test_an_extra_launch_fails(run, monkeypatch):
-    from optim_compile.step.bucket import Bucket
+    from optim_compile.step.buckets import Bucket
 
     launch = Bucket.launch
     monkeypatch.setattr(Bucket, "launch", lambda *args: (launch(*args), torch.empty(1).zero_())[0])

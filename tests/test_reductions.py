@@ -16,8 +16,8 @@ from support import (
 )
 
 import optim_compile as oc
+from optim_compile.runtime.fallbacks import Options
 from optim_compile.runtime.lists import EagerLists, KernelLists
-from optim_compile.step.kernel_path import Options
 
 # Whole matrices in a tile, whole rows in a tile, rows longer than a tile; one band and several.
 MATRICES = [

@@ -143,6 +143,11 @@ def is_scheduler_wrapper(step: Any) -> bool:
     return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
 
 
+def without_scheduler(step: Any) -> Any:
+    """The function as it was written, behind an instance's `step`."""
+    return without_hooks(step.__wrapped__ if is_scheduler_wrapper(step) else getattr(step, "__func__", step))
+
+
 def constant_while_tracing(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     function._dynamo_marked_constant = True

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-from optim_compile.ranks.transport import device_for
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -28,6 +29,12 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     return shard_of(tensor) if is_dtensor(tensor) else tensor
+
+
+def device_for(group: ProcessGroup, device: torch.device) -> torch.device:
+    """Where a tensor on `device` must be for the group to send it. NCCL cannot send from a CPU."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return device if device.type in served else group.bound_device_id or torch.device(served[0])
 
 
 def is_offloaded(tensor: Tensor) -> bool:
@@ -134,14 +141,6 @@ def is_zero(thing: object) -> bool:
 def inside_zero(optimizer: Any) -> Any:
     """The optimizer of this rank's share, if it is a ZeroRedundancyOptimizer that steps one."""
     return optimizer.optim if is_zero(optimizer) and not optimizer._overlap_with_ddp else None
-
-
-def constructing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is making its inner optimizer right now. It tells that one nothing."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_init_local_optimizer":
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame is not None and is_zero(frame.f_locals.get("self")) else None
 
 
 def owning_ranks(zero: Any) -> dict[Tensor, int]:

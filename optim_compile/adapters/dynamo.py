@@ -256,7 +256,7 @@ class Trace:
         found = next((source for source, x in inputs.items() if x is handle), None)
         if found is None:
             return None
-        optimizer = list(_ancestry(found))[2]  # The handle is `optimizer._runtime.handle`.
+        optimizer = list(_ancestry(found))[2]  # The handle is `optimizer._stepper.handle`.
         others = {
             source: x
             for source, x in inputs.items()

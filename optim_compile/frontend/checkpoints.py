@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 from optim_compile.adapters.tracing import is_fake, map_leaves
 from optim_compile.rules.options import EMA, NOISE_COUNTER, StepOptions
 from optim_compile.rules.precision import at_least_float32
-from optim_compile.step.blank_averages import look_for_blanks, states_of
+from optim_compile.rules.rule import Counter, Rule
+from optim_compile.step.blank_averages import states_of
 from optim_compile.step.readings import count_of_skips
-
-from .wrappers import unwrapped
 
 # A key of the first group with parameters. torch.distributed.checkpoint drops a key at the top, and its
 # flattened form restores only the keys that the optimizer's own groups have.
@@ -33,24 +32,41 @@ def take_skips(groups: list[dict[str, Any]]) -> int:
 
 
 def save_skips(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    optimizer = unwrapped(optimizer)  # Lightning's wrapper inherits `state_dict`, but not the options
-    if optimizer._step_options.skip_nonfinite:
+    if optimizer._stepper.options.skip_nonfinite:
         count = 0 if is_fake(optimizer.skipped_steps) else int(optimizer.skipped_steps)
         for groups in (optimizer.param_groups, state_dict["param_groups"]):
             put_skips(groups, count)
 
 
 def load_skips(optimizer: Any, groups: list[dict[str, Any]]) -> None:
-    if optimizer._step_options.skip_nonfinite:
+    if optimizer._stepper.options.skip_nonfinite:
         count = take_skips(groups)
         put_skips(groups, count)
         optimizer.skipped_steps = count_of_skips(optimizer, count)
 
 
-def load_from_zero(outer: Any) -> None:
-    """ZeroRedundancyOptimizer loads its inner optimizer's state without telling it."""
-    load_skips(outer.optim, outer.param_groups)
-    look_for_blanks(outer.optim)
+def with_integer_counters(rule: Rule | None, state: dict[str, Any]) -> dict[str, Any]:
+    keys = (
+        (item.key for item in rule.state if isinstance(item, Counter) and item.saved_as_int) if rule else ()
+    )
+    integers = {key: int(state[key]) for key in keys if key in state}
+    return state | integers if integers else state
+
+
+def complete(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Finishes what torch's `state_dict` has made."""
+    save_skips(optimizer, state_dict)
+    for number, _ in saved_parameters(optimizer, state_dict):
+        state_dict["state"][number] = with_integer_counters(
+            optimizer._stepper.rule, state_dict["state"][number]
+        )
+
+
+def _shield_counters(rule: Rule | None, param: Tensor, state: dict[str, Any]) -> None:
+    """Torch would round counters to a half-precision parameter's dtype. As numbers they pass whole."""
+    for item in rule.state if rule and param.dtype in (torch.float16, torch.bfloat16) else ():
+        if isinstance(item, Counter) and item.key != "step" and isinstance(state.get(item.key), Tensor):
+            state[item.key] = float(state[item.key])
 
 
 def refuse_cast_state(optimizer: Optimizer, options: StepOptions, before: StepOptions) -> None:
@@ -88,7 +104,8 @@ class Loading:
             # The flattened form of torch.distributed.checkpoint has an empty dict for a key that it lacks.
             found = {key: state.pop(key) for key in (EMA, NOISE_COUNTER) if key in state}
             found = {key: value for key, value in found.items() if isinstance(value, Tensor)}
-            self._kept[param] = found | optimizer._take_buffers(param, state)
+            self._kept[param] = found | optimizer._stepper.take_uncast_state(param, state)
+            _shield_counters(optimizer._stepper.rule, param, state)
         # It also strips an empty group of its hyperparameters.
         groups = list(state_dict["param_groups"])
         for index, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
@@ -106,9 +123,9 @@ class Loading:
                 elif value.isfinite():  # torch's float16 may have overflowed it; then it starts again
                     optimizer.state[param][key] = value.to("cpu", torch.float64)
         has_state = any(state for _, state in states_of(optimizer))
-        optimizer._reserve_state()
+        optimizer._stepper.reserve_state(optimizer)
         load_skips(optimizer, optimizer.param_groups)
-        options = optimizer._step_options
+        options = optimizer._stepper.options
         has_average = any(EMA in kept for kept in self._kept.values())
         if has_average and options.ema_decay is None:
             message = "the checkpoint holds an average of the weights, which only `ema_decay=` will update"

@@ -10,10 +10,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from optim_compile.adapters.distributed import reshard
-from optim_compile.rules.options import EMA, NO_OPTIONS
+from optim_compile.rules.options import EMA
 from optim_compile.rules.transforms import start_average
 from optim_compile.step.blank_averages import is_blank
 
+from .optimizer import options_of, stepper_of
 from .wrappers import unwrapped
 
 
@@ -25,14 +26,22 @@ def _averages(optimizer: Any, model: Module) -> dict[Tensor, Tensor]:
         param: optimizer.state[param][EMA] for param in owned if EMA in optimizer.state.get(param, ())
     }
     averages |= {param: start_average(param) for param, average in averages.items() if is_blank(average)}
-    if not averages and getattr(optimizer, "_step_options", NO_OPTIONS).ema_decay is None:
+    if not averages and options_of(optimizer).ema_decay is None:
         raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
-    if peers := vars(optimizer).get("_peers"):
-        averages = peers.all_averages(averages)
+    if (stepper := stepper_of(optimizer)) and stepper.team.peers:
+        averages = stepper.team.peers.all_averages(averages)
     params = set(model.parameters())
     if params.isdisjoint([*owned, *averages]):
         raise ValueError("none of the model's parameters belongs to this optimizer")
     return {param: average for param, average in averages.items() if param in params}
+
+
+def _show_average(optimizer: Optimizer, is_shown: bool) -> bool:
+    """Returns whether it was shown before. A step is refused while it is."""
+    if (stepper := stepper_of(optimizer)) is None:
+        return False
+    was_shown, stepper.shows_average = stepper.shows_average, is_shown
+    return was_shown
 
 
 @contextmanager
@@ -42,27 +51,21 @@ def ema_weights(optimizer: Optimizer, model: Module) -> Iterator[None]:
     Buffers are not averaged. They may change inside the block, and are put back with the weights.
     """
     optimizer = unwrapped(optimizer)
-    averages, attributes = _averages(optimizer, model), vars(optimizer)
-    was_swapped = attributes.get("_shows_average", False)
+    averages = _averages(optimizer, model)
     with torch.no_grad():
         saved = [(tensor, tensor.clone()) for tensor in (*averages, *model.buffers())]
+    was_swapped = _show_average(optimizer, True)
     try:
-        attributes["_shows_average"] = True
         with torch.no_grad():
             for param, average in averages.items():
                 param.copy_(average)
         yield
     finally:
-        attributes["_shows_average"] = was_swapped
+        _show_average(optimizer, was_swapped)
         reshard(model)
         with torch.no_grad():
             for tensor, before in saved:
                 tensor.copy_(before)
-
-
-def refuse_step_on_average(optimizer: Optimizer) -> None:
-    if vars(optimizer).get("_shows_average"):
-        raise RuntimeError("step() inside `ema_weights` would be undone when the block ends")
 
 
 def ema_state_dict(optimizer: Optimizer, model: Module) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""What every optimizer whose `step` is ours has in common: its runtime, hooks, options and copies."""
+"""The base of every optimizer whose `step` is ours. It joins a stepper to torch's `Optimizer` protocol."""
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -10,172 +11,166 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from optim_compile.adapters import core, distributed
-from optim_compile.adapters.tracing import is_faking
+from optim_compile.adapters import core
 from optim_compile.ranks.hidden_shards import refuse_hidden_shards
-from optim_compile.ranks.team import Team
 from optim_compile.rules.options import NO_OPTIONS, OptionKeywords, StepOptions
-from optim_compile.step import blank_averages
-from optim_compile.step.kernel_path import Options
 from optim_compile.step.readings import dtype_and_device
+from optim_compile.step.stepper import Closure, CompileSettings, Stepper, loss_of
 
 from . import checkpoints, zero
 from .graph.declarations import is_whole_function
+from .graph.traced import update_in_graph
 from .wrappers import unwrapped
 
-Closure = Callable[[], Any]
-DIFFERENTIABLE_WITH_OPTIONS = "clipping, skipping, averaging and narrow state do not support `differentiable`"
+_SAVED_OPTIONS = "_step_options"  # This is their key in a pickle.
 
 
-def loss_of(closure: Closure | None) -> Any:
-    if closure is None:
-        return None
-    with torch.enable_grad():
-        return closure()
+def _with_hooks(is_compiled: bool) -> Callable[..., Any]:
+    """Hooks see the arguments of `step`, so `is_compiled` cannot be one."""
+    return Optimizer.profile_hook_step(lambda self, *a, **k: self._stepper.step(self, is_compiled, *a, **k))
 
 
-def _with_hooks(compiled: bool) -> Callable[..., Any]:
-    """Hooks see the arguments of `step`, so `compiled` cannot be one."""
-    return Optimizer.profile_hook_step(lambda self, *a, **k: self._run_step(compiled, *a, **k))
+_STEP_WITH_HOOKS = {is_compiled: _with_hooks(is_compiled) for is_compiled in (False, True)}
 
 
-_RUN_WITH_HOOKS = {compiled: _with_hooks(compiled) for compiled in (False, True)}
+def _step_in_graph(self: "SteppedOptimizer", closure: Closure | None = None) -> Any:
+    loss = loss_of(closure)
+    update_in_graph(self)
+    self._opt_called = True
+    return loss
 
 
-def opaque_step(self: "ManagedStep", *args: Any, **kwargs: Any) -> Any:
+_step_in_graph_with_hooks = Optimizer.profile_hook_step(_step_in_graph)
+
+
+@core.never_traced
+def _step_outside_graph(self: "SteppedOptimizer", args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    return self._step_untraced(args, kwargs, is_compiled)
+
+
+def _step(self: "SteppedOptimizer", *args: Any, **kwargs: Any) -> Any:
     """Takes one optimization step, and returns what `closure` returns if one is given."""
     if not torch.compiler.is_dynamo_compiling():
-        return self._step_untraced(args, kwargs, self._compile_options is not None)
+        return self._step_untraced(args, kwargs, self._stepper.is_compiled)
+    has_rule = self._stepper.rule is not None
+    if has_rule and self.defaults.get("differentiable"):
+        return _step_outside_graph(self, args, kwargs, False)
     if not args and not kwargs and is_whole_function():
-        return torch.ops.optim_compile.step(self._runtime.handle)
-    return step_outside_graph(self, args, kwargs, True)
+        return torch.ops.optim_compile.step(self._stepper.handle)
+    if not has_rule:
+        return _step_outside_graph(self, args, kwargs, True)
+    if self._stepper.runs_hooks and core.has_step_hooks(self):
+        return _step_in_graph_with_hooks(self, *args, **kwargs)
+    return _step_in_graph(self, *args, **kwargs)
 
 
-class ManagedStep(Optimizer):
-    # Set on the classes that `compile` makes.
-    _compile_options: ClassVar[Options | None] = None
-    # False if another `step` calls ours: torch runs the hooks around that one.
-    _runs_hooks: ClassVar[bool]
-    _runtime: Any
-    _team: Team
+class SteppedOptimizer(Optimizer):
+    # `compile` sets this on the class that it derives from the optimizer's own.
+    _uncompiled: ClassVar[Any] = None
+    _has_own_step: ClassVar[bool]  # It is False if a subclass overrides `step`.
+    _stepper: Stepper
     _opt_called: bool
-    _step_options: StepOptions = NO_OPTIONS
-    # Only with the options that give them.
+    # Only the options that need them add these.
     grad_norm: Tensor
     skipped_steps: Tensor
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Gives each class its own copy of `step`, which presents itself as the step that it replaces."""
+        super().__init_subclass__(**kwargs)
+        is_first = SteppedOptimizer in cls.__bases__ and "step" not in vars(cls)
+        cls._has_own_step = is_first or core.is_step_code(getattr(cls.step, "__code__", None))
+        if cls._has_own_step:
+            written = cls._uncompiled.step if cls._uncompiled else _step_in_graph
+            own = core.copy_of_step(_step, cls)
+            own.__doc__, own.__signature__ = written.__doc__ or _step.__doc__, inspect.signature(written)
+            cls.step = own  # type: ignore[method-assign]
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
-        self._attach_runtime()
+        self._attach(self._new_stepper(CompileSettings() if cls._uncompiled else None))
         return self
 
     def __init__(self, params: Any, defaults: dict[str, Any], **options: Unpack[OptionKeywords]) -> None:
+        self._stepper.configure(
+            NO_OPTIONS.changed(options)
+        )  # `add_param_group` compares them with a group's.
         self._past_namesakes().__init__(params, defaults)
-        self._set_options(self._step_options.changed(options))
+        self._set_options(self._stepper.options, before=NO_OPTIONS)
 
     def _past_namesakes(self) -> Any:
         """`super()`, less the `torch.optim` classes that ours derive from only to pass `isinstance`."""
-        later = type(self).__mro__[type(self).__mro__.index(ManagedStep) :]
-        namesakes = [cls for cls in later if Optimizer in cls.__bases__ and cls in vars(torch.optim).values()]
-        return super(namesakes[-1] if namesakes else ManagedStep, self)
+        return super(_last_namesake(type(self)), self)
 
-    @classmethod
-    def _adopt_step(cls, step: Callable[..., Any], written: Callable[..., Any]) -> None:
-        """Gives the class its own copy of `step`, which presents itself as `written`."""
-        own = core.copy_of_step(step, cls)
-        own.__doc__, own.__signature__ = written.__doc__ or step.__doc__, inspect.signature(written)
-        cls.step = own  # type: ignore[method-assign]
-
-    @classmethod
-    def _keeps_step_of(cls, mixin: type) -> bool:
-        is_first = mixin in cls.__bases__ and "step" not in vars(cls)
-        return is_first or core.is_step_code(getattr(cls.step, "__code__", None))
-
-    def _make_runtime(self) -> Any:
+    def _new_stepper(self, settings: CompileSettings | None) -> Stepper:
         raise NotImplementedError
 
-    def _run_step(self, compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def _uses_kernels(self, compiled: bool) -> bool:
-        is_asked = compiled or any(group.get("fused") for group in self.param_groups)
-        return is_asked and not self.defaults.get("differentiable") and not is_faking()
-
-    def _attach_runtime(self) -> None:
+    def _attach(self, stepper: Stepper) -> None:
         from optim_compile.adapters import dynamo
 
         dynamo.trace_as_plain_object(type(self))
-        vars(self)["_runtime"] = self._make_runtime()
-        vars(self).setdefault("_team", Team())
-        zero.join(self, distributed.constructing_zero())
+        stepper.runs_hooks &= self._has_own_step
+        vars(self)["_stepper"] = stepper
 
-    @classmethod
-    def _refuse(cls, options: StepOptions) -> None:
-        """Raises for an option that this kind of step cannot honour."""
-        if options.changes_storage:
-            raise ValueError(
-                f"{cls.__name__} has no rule, so it cannot take `state_dtype` or `stochastic_rounding`"
-            )
+    def _replace_stepper(self, settings: CompileSettings | None, options: StepOptions) -> None:
+        """Replaces the stepper with one for the class as it is now. If that raises, nothing has changed."""
+        stepper, earlier = self._new_stepper(settings), vars(self).get("_stepper")
+        self._check_options(stepper, options, earlier.options if earlier else NO_OPTIONS)
+        if earlier is not None:
+            stepper.take_over(earlier)
+        self._attach(stepper)
+        self._apply_options(options, stepper.options)
 
-    def _set_options(self, options: StepOptions) -> None:
+    def _set_options(self, options: StepOptions, before: StepOptions) -> None:
+        self._check_options(self._stepper, options, before)
+        self._apply_options(options, before)
+
+    def _check_options(self, stepper: Stepper, options: StepOptions, before: StepOptions) -> None:
+        if options is NO_OPTIONS:
+            return
         if options.needs_norm:
-            params = [param for group in self.param_groups for param in group["params"]]
-            refuse_hidden_shards(type(self).__name__, params)
-        if options != NO_OPTIONS and getattr(self, "defaults", {}).get("differentiable"):
-            raise ValueError(DIFFERENTIABLE_WITH_OPTIONS)
-        self._refuse(options)
-        attributes, before = vars(self), self._step_options
+            refuse_hidden_shards(stepper.name, [p for group in self.param_groups for p in group["params"]])
+        if getattr(self, "defaults", {}).get("differentiable"):
+            raise ValueError("clipping, skipping, averaging and narrow state do not support `differentiable`")
+        stepper.check_options(options)
         checkpoints.refuse_cast_state(self, options, before)
-        # Our own classes learn of ZeRO when it constructs them.
-        is_foreign = not issubclass(getattr(self, "_uncompiled", ManagedStep), ManagedStep)
-        if is_foreign and options.spans_parameters and not self._step_options.spans_parameters:
+
+    def _apply_options(self, options: StepOptions, before: StepOptions) -> None:
+        stepper, attributes = self._stepper, vars(self)
+        stepper.configure(options)
+        if stepper.spans_ranks and not (before.spans_parameters and stepper.team.has_stepped):
             zero.watch(self)
-        if options != before:
-            attributes["_step_options"] = options
         if options.needs_norm and "grad_norm" not in attributes:
             dtype, device = dtype_and_device(self, "grad_norm")
             attributes["grad_norm"] = torch.zeros((), dtype=dtype, device=device)
         if options.skip_nonfinite and "skipped_steps" not in attributes:
-            checkpoints.load_skips(self, self.param_groups)  # torch may have loaded a count already
+            checkpoints.load_skips(self, self.param_groups)  # Torch may have loaded a count already.
         elif options.skip_nonfinite and not before.skip_nonfinite:
             checkpoints.put_skips(self.param_groups, int(self.skipped_steps))
         elif before.skip_nonfinite and not options.skip_nonfinite:
             checkpoints.take_skips(self.param_groups)
-        self._configure(options, before)
-        if options.state_keys - before.state_keys:
-            self._reserve_state()
-
-    def _configure(self, options: StepOptions, before: StepOptions) -> None:
-        """Follows a change of the options."""
-
-    def _reserve_state(self) -> None:
-        """Adds what the options keep to state that exists, so that a checkpoint has a place to load it."""
-        if self._step_options.ema_decay is not None:
-            blank_averages.reserve_averages(self)
-            blank_averages.look_for_blanks(self)
-
-    def _take_buffers(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-        """Removes the buffers that are not kept in their parameter's dtype, and returns them in their own."""
-        return {}
+        if options.state_dtype != before.state_dtype:
+            stepper.conform_state(self)
+        if options is not before and options.state_keys - before.state_keys:
+            stepper.reserve_state(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = vars(self)
-        own = {name: attributes[name] for name in ("_step_options", "skipped_steps") if name in attributes}
-        return super().__getstate__() | own
+        skips = {"skipped_steps": self.skipped_steps} if "skipped_steps" in vars(self) else {}
+        return super().__getstate__() | skips | {_SAVED_OPTIONS: self._stepper.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        was_fused = [group.get("fused") for group in vars(self).get("param_groups", ())]
-        self._past_namesakes().__setstate__({key: value for key, value in state.items() if key != "_runtime"})
+        stepper, was_fused = self._stepper, [g.get("fused") for g in vars(self).get("param_groups", ())]
+        own = {key: value for key, value in state.items() if key not in ("_stepper", _SAVED_OPTIONS)}
+        self._past_namesakes().__setstate__(own)
         # A checkpoint from another path must not silently turn our kernels off.
-        if not hasattr(self, "_uncompiled") or issubclass(self._uncompiled, ManagedStep):
+        if self._uncompiled is None or issubclass(self._uncompiled, SteppedOptimizer):
             for group in compress(self.param_groups, was_fused):
                 group.update({"fused": True} | ({"foreach": None} if "foreach" in group else {}))
-        self._set_options(self._step_options)
-        if self._step_options.ema_decay is not None:
-            blank_averages.look_for_blanks(self)
+        options = StepOptions.of(state.get(_SAVED_OPTIONS, stepper.options))
+        self._set_options(options, before=options)
+        stepper.after_loading(self)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(checkpoints.save_skips, prepend=True):
+        with self.register_state_dict_post_hook(checkpoints.complete, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -186,14 +181,27 @@ class ManagedStep(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _step_untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> Any:
-        attributes = vars(self)
-        attributes["_opt_called"] = True  # schedulers look for it
+    def _prepare_step(self) -> bool:
+        """Returns whether a patch on the step has come or gone, so that the stepper had to be replaced."""
+        stepper = self._stepper
+        if zero.hooks:
+            zero.stop_watching(self)
+        if stepper.is_current is None or stepper.is_current(self):
+            return False
+        self._replace_stepper(stepper.settings, stepper.options)
+        return self._stepper.rule is not stepper.rule
+
+    def _step_untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
+        attributes = self.__dict__
+        attributes["_opt_called"] = True  # Schedulers look for it.
         try:
+            self._prepare_step()
             # Torch's wrapper costs more than a small model's whole update, so it runs only when it has work.
-            if self._runs_hooks and (core.has_step_hooks(self) or core.profiler_is_on()):
-                return _RUN_WITH_HOOKS[compiled](self, *args, **kwargs)
-            return self._run_step(compiled, *args, **kwargs)
+            if self._stepper.runs_hooks and (core.has_step_hooks(self) or core.profiler_is_on()):
+                return _STEP_WITH_HOOKS[is_compiled](self, *args, **kwargs)
+            if args or kwargs:
+                return self._stepper.step(self, is_compiled, *args, **kwargs)
+            return self._stepper.step(self, is_compiled)
         except BaseException:
             # GradScaler would leave these behind, and square the scale at the next step.
             if "found_inf" in attributes:
@@ -202,17 +210,27 @@ class ManagedStep(Optimizer):
             raise
 
 
-@core.never_traced
-def step_outside_graph(
-    optimizer: ManagedStep, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
-) -> Any:
-    return optimizer._step_untraced(args, kwargs, compiled)
+@cache
+def _last_namesake(cls: type) -> type:
+    later = cls.__mro__[cls.__mro__.index(SteppedOptimizer) :]
+    namesakes = [base for base in later if Optimizer in base.__bases__ and base in vars(torch.optim).values()]
+    return namesakes[-1] if namesakes else SteppedOptimizer
+
+
+def stepper_of(optimizer: object) -> Stepper | None:
+    """None unless it has been compiled or is of one of our classes."""
+    return optimizer._stepper if isinstance(optimizer, SteppedOptimizer) else None
+
+
+def options_of(optimizer: object) -> StepOptions:
+    return optimizer._stepper.options if isinstance(optimizer, SteppedOptimizer) else NO_OPTIONS
 
 
 @core.never_traced
 def set_options(optimizer: Optimizer, **options: Unpack[OptionKeywords]) -> None:
     """Changes the options that are named. A new `max_grad_norm` or `ema_decay` compiles nothing."""
     optimizer = unwrapped(optimizer)
-    if not isinstance(optimizer, ManagedStep):
+    if not isinstance(optimizer, SteppedOptimizer):
         raise TypeError(f"{type(optimizer).__name__} is neither compiled nor one of optim_compile's classes")
-    optimizer._set_options(optimizer._step_options.changed(options))
+    before = optimizer._stepper.options
+    optimizer._set_options(before.changed(options), before)

@@ -1,13 +1,11 @@
 """Finds the optimizer inside the wrapper that a trainer hands out, without depending on any trainer."""
 
-import gc
-import sys
 from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
 
-from optim_compile.adapters import distributed
+from optim_compile.adapters import core, distributed
 
 from . import zero
 
@@ -34,7 +32,11 @@ def _drop_restored_step(optimizer: Any) -> None:
 
 
 def unwrapped(optimizer: Any) -> Any:
+    """The innermost optimizer. If it is inside a ZeroRedundancyOptimizer, it learns so now."""
     while (inner := _inner(optimizer)) is not None:
+        if distributed.is_zero(optimizer):
+            zero.join(optimizer)
+            zero.stop_watching(inner)
         optimizer = inner
     if isinstance(optimizer, Optimizer):
         _drop_restored_step(optimizer)
@@ -45,26 +47,55 @@ def unwrapped_scheduler(scheduler: Any) -> Any:
     return scheduler.scheduler if _is_a(scheduler, "accelerate", "AcceleratedScheduler") else scheduler
 
 
-def _accelerated_wrappers(optimizer: Optimizer) -> list[Any]:
-    """An optimizer holds no reference to its wrappers, so they have to be searched for."""
-    module = sys.modules.get("accelerate.optimizer")
-    if module is None:
-        return []
-    wrappers = [thing for thing in gc.get_objects() if issubclass(type(thing), module.AcceleratedOptimizer)]
-    return [wrapper for wrapper in wrappers if vars(wrapper).get("optimizer") is optimizer]
+def _rebind_accelerated(wrapper: Any) -> None:
+    """With a scaler, Accelerate's wrapper keeps the `step` that it saw first."""
+    if "_optimizer_original_step_method" in vars(wrapper):
+        from accelerate.optimizer import patch_optimizer_step
+
+        wrapper._optimizer_original_step_method = step = wrapper.optimizer.step
+        wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, step)
 
 
 def rebind(outer: Any) -> None:
     """Tells the wrappers that the innermost optimizer has a new `step`."""
     wrapper, optimizer = outer, unwrapped(outer)
     while (inner := _inner(wrapper)) is not None:
-        if distributed.inside_zero(wrapper) is optimizer:
-            zero.join(optimizer, wrapper)
-            zero.stop_watching(optimizer)
+        if inner is optimizer:
+            _rebind_accelerated(wrapper)
         wrapper = inner
-    for wrapper in _accelerated_wrappers(optimizer):
-        if "_optimizer_original_step_method" in vars(wrapper):  # with a scaler, it keeps the one that it saw
-            from accelerate.optimizer import patch_optimizer_step
 
-            wrapper._optimizer_original_step_method = optimizer.step
-            wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)
+
+class _RebindBeforeScaling:
+    """Stands in for `_step_supports_amp_scaling`, which GradScaler reads just before it calls `step`.
+
+    Accelerate has put its wrapper's `step` on the optimizer by then. If the optimizer was compiled without
+    that wrapper, this is the one moment at which the two can be connected.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, optimizer: Any, value: bool) -> None:
+        vars(optimizer)[self._name] = value
+
+    def __get__(self, optimizer: Any, owner: Any) -> Any:
+        if optimizer is None:
+            return getattr(owner._uncompiled, self._name)
+        step = vars(optimizer).get("step")
+        if getattr(step, "__module__", None) == "accelerate.optimizer":
+            cells = dict(zip(step.__code__.co_freevars, step.__closure__))
+            saved = core.without_scheduler(cells["method"].cell_contents)
+            if saved is core.without_hooks(optimizer._uncompiled.step):
+                del optimizer.step
+                _rebind_accelerated(wrapper := cells["accelerated_optimizer"].cell_contents)
+                optimizer.step = wrapper._optimizer_patched_step_method
+        if self._name in vars(optimizer):
+            return vars(optimizer)[self._name]
+        return getattr(super(_compiled_base(optimizer), optimizer), self._name)
+
+
+def _compiled_base(optimizer: Any) -> type:
+    return next(cls for cls in type(optimizer).__mro__ if "_uncompiled" in vars(cls))
+
+
+rebind_before_scaling = _RebindBeforeScaling()

@@ -1,41 +1,36 @@
-"""Under ZeroRedundancyOptimizer each rank steps some of the parameters. This joins what must be global."""
+"""Tells an optimizer that it is the inner one of a ZeroRedundancyOptimizer, which never says so itself."""
 
 import weakref
 from typing import Any
 
 import torch.distributed
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from optim_compile.adapters import core, distributed
-from optim_compile.ranks.transport import broadcast
-from optim_compile.rules.transforms import start_average
+from optim_compile.ranks.peers import Peers
 
 from . import checkpoints
 
 
-class Peers:
-    """Kept by the inner optimizer as `_peers`."""
-
-    def __init__(self, outer: Any) -> None:
-        self._outer, self.group = weakref.ref(outer), outer.process_group
-        self.device = next(param for group in outer.param_groups for param in group["params"]).device
-
-    def all_averages(self, own: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        averages = {}
-        for param, rank in distributed.owning_ranks(self._outer()).items():
-            averages[param] = own[param] if param in own else start_average(param)
-            broadcast(distributed.local(averages[param]), self.group, rank)
-        return averages
+def _after_loading(outer: Any) -> None:
+    checkpoints.load_skips(outer.optim, outer.param_groups)
+    outer.optim._stepper.after_loading(outer.optim)
 
 
-def join(inner: Any, outer: Any) -> None:
+def join(outer: Any) -> None:
     """The outer optimizer saves and loads the inner one's state without asking it."""
-    if outer is not None and "_peers" not in vars(inner):
-        vars(inner)["_peers"] = Peers(outer)
-        outer.register_state_dict_post_hook(lambda zero, saved: checkpoints.save_skips(zero.optim, saved))
-        outer.register_load_state_dict_post_hook(checkpoints.load_from_zero)
+    inner = outer.optim
+    stepper = vars(inner).get("_stepper")
+    if stepper is None or stepper.team.peers is not None:
+        return
+    stepper.team.peers = Peers(outer)
+    outer.register_state_dict_post_hook(lambda zero, saved: checkpoints.save_skips(zero.optim, saved))
+    outer.register_load_state_dict_post_hook(_after_loading)
+    # It may have loaded a checkpoint already.
+    if not getattr(inner, "skipped_steps", 1):
+        checkpoints.load_skips(inner, outer.param_groups)
+    stepper.look_for_blanks(inner)
 
 
 # Optimizers that may turn out to be inside a ZeroRedundancyOptimizer, and the hook that will tell.
@@ -45,11 +40,8 @@ hooks: list[RemovableHandle] = []
 
 @core.never_traced
 def _join_watched(outer: Any) -> None:
-    inner = distributed.inside_zero(outer)
-    if inner in _watched and "_peers" not in vars(inner):
-        join(inner, outer)
-        if not getattr(inner, "skipped_steps", 1):  # the outer optimizer may have loaded a count already
-            checkpoints.load_skips(inner, outer.param_groups)
+    if distributed.inside_zero(outer) in _watched:
+        join(outer)
 
 
 def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
@@ -57,12 +49,12 @@ def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None
         _join_watched(optimizer)
 
 
-def watch(optimizer: Optimizer) -> None:
+def watch(optimizer: Any) -> None:
     """An inner optimizer has no link to the outer one, but torch's global hook sees that one step first."""
     if (
         distributed.zero_is_imported()
         and torch.distributed.is_initialized()
-        and "_peers" not in vars(optimizer)
+        and not optimizer._stepper.team.peers
     ):
         _watched.add(optimizer)
         if not hooks:

@@ -54,8 +54,8 @@ class Adagrad(RuleOptimizer, torch.optim.Adagrad):
             for param in group["params"]:
                 if not torch.nn.parameter.is_lazy(param):
                     self.state[param] = initial_state(self.rule, group, self.defaults, param)
-        self._conform_state()
-        self._reserve_state()
+        self._stepper.conform_state(self)
+        self._stepper.reserve_state(self)
 
     def share_memory(self) -> None:
         for _, state in states_of(self):

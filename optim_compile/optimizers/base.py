@@ -3,15 +3,19 @@
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from optim_compile.frontend.stepping import RuleStep
+from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.rules.new_state import make_counter
 from optim_compile.rules.options import OptionKeywords
-from optim_compile.rules.rule import Counter
+from optim_compile.rules.rule import Counter, Rule
+from optim_compile.step.procedure_stepper import Procedure, ProcedureStepper
+from optim_compile.step.rule_stepper import RuleStepper
+from optim_compile.step.stepper import CompileSettings, Stepper
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Number = float | Tensor
@@ -52,8 +56,29 @@ def require_betas(betas: Betas) -> None:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
 
 
-class RuleOptimizer(RuleStep):
+def stepper_for(cls: Any, optimizer: Optimizer, settings: CompileSettings | None) -> Stepper:
+    """One that steps the optimizer by the algorithm of one of our classes."""
+    if issubclass(cls, RuleOptimizer):
+        return RuleStepper(optimizer, settings, cls.rule)
+    return ProcedureStepper(optimizer, settings, cls.procedure())
+
+
+class ProcedureOptimizer(SteppedOptimizer):
+    """An optimizer that is more than a rule."""
+
+    procedure: ClassVar[type[Procedure]]
+
+    def _new_stepper(self, settings: CompileSettings | None) -> Stepper:
+        return stepper_for(type(self), self, settings)
+
+
+class RuleOptimizer(SteppedOptimizer):
     """An optimizer whose for-loop, foreach and fused paths all come from its `rule`."""
+
+    rule: ClassVar[Rule]
+
+    def _new_stepper(self, settings: CompileSettings | None) -> Stepper:
+        return RuleStepper(self, settings, self.rule)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -69,9 +94,12 @@ class RuleOptimizer(RuleStep):
         super().__init__(params, defaults, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for name in OptionKeywords.__annotations__.keys() - self.defaults.keys() - set(self.rule.group_keys):
-            # ZeRO copies its constructor's keywords into the groups.
-            if isinstance(param_group, dict) and name in param_group and "_peers" not in vars(self):
+        for name in (
+            OptionKeywords.__annotations__.keys() & param_group if isinstance(param_group, dict) else ()
+        ):
+            # ZeRO copies its constructor's keywords into the groups, where they agree with the options.
+            is_in_force = param_group[name] == getattr(self._stepper.options, name)
+            if not (is_in_force or name in self.defaults or name in self.rule.group_keys):
                 warnings.warn(
                     f"`{name}` applies to the whole optimizer; in a group it does nothing", stacklevel=2
                 )

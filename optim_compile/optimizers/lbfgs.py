@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_compile.frontend.optimizer import Closure, loss_of
 from optim_compile.runtime.lists import Lists
-from optim_compile.step.procedure_stepper import ProcedureStep
 from optim_compile.step.procedures.flat_vectors import FlatParameters, Vector, columns_of, largest_of
 from optim_compile.step.procedures.lbfgs_memory import Memory
 from optim_compile.step.procedures.line_search import Point, StrongWolfe
+from optim_compile.step.stepper import Closure, loss_of
 
-from .base import Number, Params, arguments, require_non_negative
+from .base import Number, Params, ProcedureOptimizer, arguments, require_non_negative
 
 
 def scale_and_measure(direction: Tensor, gradient: Tensor, scale: Any) -> tuple[Tensor, ...]:
@@ -166,7 +165,7 @@ class LBFGSProcedure:
         return loss
 
 
-class LBFGS(ProcedureStep, torch.optim.LBFGS):
+class LBFGS(ProcedureOptimizer, torch.optim.LBFGS):
     """Takes the arguments of `torch.optim.LBFGS`. `fused=True` runs its vector work as kernels."""
 
     procedure = LBFGSProcedure

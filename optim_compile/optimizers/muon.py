@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_compile.frontend.optimizer import Closure, loss_of
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime.lists import Lists
-from optim_compile.step.eligibility import refuse_fused_on_meta
-from optim_compile.step.procedure_stepper import ProcedureStep
+from optim_compile.step.obstacles import refuse_fused_on_meta
 from optim_compile.step.procedures.newton_schulz import Iteration, Scratch, batches
+from optim_compile.step.stepper import Closure, loss_of
 
-from .base import Number, Params, arguments, require_one_element
+from .base import Number, Params, ProcedureOptimizer, arguments, require_one_element
 
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -139,7 +138,7 @@ class MuonProcedure:
             lists.apply(descend, (params, updates), (lr, [factor_of(*param.shape) for param in params]))
 
 
-class Muon(ProcedureStep, torch.optim.Muon):
+class Muon(ProcedureOptimizer, torch.optim.Muon):
     """Takes the arguments of `torch.optim.Muon`. `fused=True` runs its elementwise work as kernels."""
 
     procedure = MuonProcedure

@@ -6,15 +6,13 @@ options. Whatever may differ travels in the first of them, before anything is wr
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
 from optim_compile.errors import first_line
-from optim_compile.step.readings import Flag
-from optim_compile.step.totals import Part
 
 from .hidden_shards import refuse_hidden_shards
 from .layout import Axis, sum_over
@@ -22,9 +20,8 @@ from .refusals import HostCopy, raise_everywhere
 from .roll_call import FAULTS, FOUND_INF, HEADER, TOTAL, Answer
 from .team import Team
 
-if TYPE_CHECKING:
-    from optim_compile.frontend.optimizer import ManagedStep
-
+Flag = Tensor | int | None  # It says whether to skip a step.
+Part = float | Tensor  # Of a total. It is a tensor if the host must not wait for it.
 Result = TypeVar("Result")
 
 
@@ -67,7 +64,7 @@ class Agreement:
         self._may_read = not core.is_capturing()
         # Shards are joined in a way that depends on the roll call. All stages of a pipeline must wait
         # alike, though only some may have shards.
-        may_join_shards = needs.whole_tensors and (bool(self.layout.meshes) or team.has_process_group)
+        may_join_shards = needs.whole_tensors and (bool(self.layout.meshes) or team.process_group is not None)
         must_wait = needs.waits or self.is_first or may_join_shards
         self._waits = self._may_read and (must_wait or is_free_to_read(team.device))
         self._answer = Answer()
@@ -208,20 +205,20 @@ class Agreement:
 
 
 def agreement_for(
-    optimizer: "ManagedStep",
+    team: Team,
+    name: str,
     needs: Needs,
     params: Sequence[Tensor],
     grads: list[Tensor | None],
     found_inf: Flag,
 ) -> Agreement | None:
     """None if the step issues no collective. One that needs nothing from other ranks does so only once."""
-    team = optimizer._team
     team.raise_unread_refusal()
     if needs.totals or needs.whole_tensors:
-        refuse_hidden_shards(type(optimizer).__name__, params)
+        refuse_hidden_shards(name, params)
     elif team.has_stepped:
         return None
-    if not team.has_other_ranks(optimizer, params):
+    if not team.has_other_ranks(params):
         team.has_stepped = True
         return None
     agreement = Agreement(team, needs, params, grads, found_inf)

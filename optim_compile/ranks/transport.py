@@ -3,16 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-
-def device_for(group: ProcessGroup, device: torch.device) -> torch.device:
-    """Where a tensor on `device` must be for the group to send it. NCCL cannot send from a CPU."""
-    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return device if device.type in served else group.bound_device_id or torch.device(served[0])
+from optim_compile.adapters.distributed import device_for
 
 
 @contextmanager

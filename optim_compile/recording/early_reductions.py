@@ -28,33 +28,33 @@ def _feeding(reduction: Op, touching: dict[Cell, list[Op]]) -> set[Op] | None:
     return None if any(isinstance(value, Node) for value in arguments) else ops
 
 
-def find_surveys(flow: Dataflow, unaddressable: set[Cell]) -> list[Strand]:
+def find_early_reductions(flow: Dataflow, unaddressable: set[Cell]) -> list[Strand]:
     touching, position = defaultdict(list), {op: index for index, op in enumerate(flow.ops)}
     for op in flow.ops:
         for cell in (*op.reads, *op.writes):
             touching[cell].append(op)
-    surveys = []
+    early = []
     for op in flow.ops:
         if not op.reduces or not (result := op.writes[0]).is_scalar:
             continue
         ops = _feeding(op, touching)
         if ops is None or any(result in other.writes for other in touching[result] if other is not op):
             continue
-        survey = Strand(sorted(ops, key=position.__getitem__), results=[result])
-        if not obstacle_of(survey, unaddressable):
-            surveys.append(survey)
+        member = Strand(sorted(ops, key=position.__getitem__), results=[result])
+        if not obstacle_of(member, unaddressable):
+            early.append(member)
     # A foreach call runs whole.
-    outside = Counter(op.node for op in flow.ops) - Counter(op.node for s in surveys for op in s.ops)
-    for survey in surveys:
-        if any(op.node in outside for op in survey.ops):
-            survey.obstacle = "it shares a foreach call with other work"
-    return surveys
+    outside = Counter(op.node for op in flow.ops) - Counter(op.node for s in early for op in s.ops)
+    for member in early:
+        if any(op.node in outside for op in member.ops):
+            member.obstacle = "it shares a foreach call with other work"
+    return early
 
 
-def take_out(flow: Dataflow, surveys: list[Strand]) -> None:
+def take_out(flow: Dataflow, early: list[Strand]) -> None:
     """To the rest of the step, their results are then as good as inputs."""
-    taken = {op for survey in surveys for op in survey.ops}
+    taken = {op for member in early for op in member.ops}
     flow.ops = [op for op in flow.ops if op not in taken]
-    for survey in surveys:
-        for result in survey.results:
+    for member in early:
+        for result in member.results:
             result.is_written, result.is_output = False, True

@@ -1,5 +1,6 @@
-"""Runs one Dynamo graph: its surveys, what is left over as eager calls, and then a launch for each body."""
+"""Runs one Dynamo graph: its early reductions, what is left as eager calls, and a launch for each body."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from optim_compile.adapters import core, dynamo
+from optim_compile.adapters import dynamo
+from optim_compile.lowerings.ir.table import Shape
 from optim_compile.runtime import memory
-from optim_compile.runtime.addresses import addresses_of
-from optim_compile.runtime.kernels import backend_for, load_kernel
-from optim_compile.runtime.pointer_table import PointerTable
+from optim_compile.runtime.backend import Kernel
+from optim_compile.runtime.checks import OverlapCheck, checks
+from optim_compile.runtime.eligibility import Column, Extent, Signature
+from optim_compile.runtime.kernels import backend_for, load_kernel, no_backend
+from optim_compile.runtime.launch import Launch
 
 from .body import Body, body_of
 from .dataflow import Dataflow
-from .early_reductions import find_surveys, take_out
+from .early_reductions import find_early_reductions, take_out
 from .remainder import Group, Remainder
 from .strands import Strand, find_strands, spread_obstacles
 
@@ -36,9 +40,7 @@ def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
     kernels = {}
     for (body, device), found in members.items():
         name = backend_for(device, backend)
-        kernel = (
-            load_kernel(body, name, device) if name else f"there is no back end for {device.type} tensors"
-        )
+        kernel = load_kernel(body, name, device) if name else no_backend(device)
         if isinstance(kernel, str):
             for strand, _ in found:
                 strand.obstacle = kernel
@@ -51,15 +53,32 @@ def _fusable_groups(strands: list[Strand], backend: str | None) -> list[Group]:
     return [Group(kernel, [s for s, _ in pairs], [v for _, v in pairs]) for kernel, pairs in kept if pairs]
 
 
-class _Launch:
-    def __init__(self, group: Group, scalar_rows: list[int]) -> None:
-        shapes = [group.kernel.shape_of(strand.largest) for strand in group.strands]
-        self._table = PointerTable(shapes, scalar_rows, len(group.strands[0].operands))
-        self._launch = group.kernel.bind(self._table.words, shapes)
+def _shape_of(tensor: Tensor, kernel: Kernel) -> Shape:
+    if not kernel.manifest["uses_axes"]:
+        return Shape(tensor.numel())
+    return Shape(math.prod(tensor.shape[:-2]), *tensor.shape[-2:])
 
-    def __call__(self, operands: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        self._table.point_at(map(Tensor.data_ptr, operands))
-        self._launch(scalars, None)
+
+class _GroupLaunch:
+    """Dynamo's guards answer for the shapes. The graph bumps version counters, since `.data` has none."""
+
+    def __init__(self, group: Group, scalar_rows: list[int]) -> None:
+        examples, self._count = [cell.example for cell in group.strands[0].operands], len(group.strands)
+        columns = tuple(Column(Extent.ANY_SHAPE, x.dtype, False, at) for at, x in enumerate(examples))
+        self._launch = Launch([group.kernel], Signature(columns, examples[0].device), measures_rows=False)
+        self._launch.set_rows(range(self._count), scalar_rows)
+        self._launch.set_shapes([_shape_of(strand.largest, group.kernel) for strand in group.strands])
+
+    def __call__(self, operands: list[Tensor], scalars: Sequence[Any]) -> None:
+        count = self._count
+        try:
+            if rejected := self._launch.bind(
+                [operands[at : at + count] for at in range(0, len(operands), count)]
+            ):
+                raise RuntimeError(f"a tensor is not what the traced step expects: {min(rejected.values())}")
+            self._launch.run(scalars)
+        finally:
+            self._launch.release()
 
 
 class GraphRunner:
@@ -79,58 +98,62 @@ class GraphRunner:
         self.input_index = {cell: index for index, cell in cells.items()}
         self.strands: list[Strand] = []
         self._groups: list[Group] = []
-        self._surveys: list[Group] = []
+        self._early_groups: list[Group] = []
         self._fused: list[Strand] = []
         self.obstacle: str | None = "a tensor changes shape"  # why some parameter's ops run eagerly
         if all(type(n) is int for cell in cells.values() for n in cell.example.shape):
             unaddressable = {cell for index, cell in cells.items() if not _is_addressable(inputs[index])}
-            survey_groups = _fusable_groups(find_surveys(self._flow, unaddressable), backend)
-            surveys = [strand for group in survey_groups for strand in group.strands]
-            take_out(self._flow, surveys)
+            early_groups = _fusable_groups(find_early_reductions(self._flow, unaddressable), backend)
+            early = [strand for group in early_groups for strand in group.strands]
+            take_out(self._flow, early)
             strands = find_strands(self._flow, unaddressable)
             self._groups = _fusable_groups(strands, backend)
             if self._groups:  # alone they would not make up for the cost of a graph
-                self._surveys, strands = survey_groups, surveys + strands
+                self._early_groups, strands = early_groups, early + strands
             self.strands = strands
             self._fused = [strand for strand in strands if not strand.obstacle]
             self.obstacle = next((s.obstacle for s in strands if s.obstacle and s.touches_memory), None)
         placed = [index for index in cells if memory.has_address(inputs[index]) and inputs[index].numel()]
-        self._overlap = memory.OverlapCheck(inputs, {i: cells[i].is_written for i in placed})
+        self._written = [index for index in placed if cells[index].is_written]
+        self._read, self._overlap = [index for index in placed if not cells[index].is_written], OverlapCheck()
         self._integers = {
             index: node
             for index, node in enumerate(placeholders)
             if isinstance(node.meta.get("example_value"), torch.SymInt)
         }
-        self._forms: dict[tuple[bool, bool], tuple[Remainder, list[_Launch]]] = {}
+        self._forms: dict[tuple[bool, bool], tuple[Remainder, list[_GroupLaunch]]] = {}
 
     @property
     def has_kernels(self) -> bool:
         return bool(self._groups)
 
-    def addresses_of(self, inputs: Sequence[Any]) -> Sequence[int] | None:
-        """Dynamo's guards cover all but these. None if the storage of an input is gone."""
-        return addresses_of(map(inputs.__getitem__, self._overlap.indices))
+    def spans_of(self, inputs: Sequence[Any]) -> tuple[bytes, bytes] | None:
+        """Of the inputs that it writes, and of the others. None if the storage of one is gone."""
+        written, read = (
+            checks().spans_of(list(map(inputs.__getitem__, x))) for x in (self._written, self._read)
+        )
+        return None if written is None or read is None else (written, read)
 
-    def can_launch(self, addresses: Sequence[int]) -> bool:
+    def can_launch(self, written: bytes, read: bytes) -> bool:
         """Strands are independent only if no two inputs overlap."""
-        return not self._groups or self._overlap.passes(addresses)
+        return not self._groups or not self._overlap.finds_overlap([written], [read])
 
     def run(self, inputs: Sequence[Any], launches_kernels: bool, on_start: Callable[[], None]) -> Any:
         # Every parameter has its own step count, but they mostly agree; then the maths is done once.
         agree = len(set(map(inputs.__getitem__, self._integers))) == 1
         if (agree, launches_kernels) not in self._forms:
-            fused, surveys, groups = (
-                (self._fused, self._surveys, self._groups) if launches_kernels else ([], [], [])
+            fused, early, groups = (
+                (self._fused, self._early_groups, self._groups) if launches_kernels else ([], [], [])
             )
             equal = list(self._integers.values()) if agree else []
-            remainder = Remainder(self._module, self._flow, fused, surveys, groups, equal)
+            remainder = Remainder(self._module, self._flow, fused, early, groups, equal)
             self._forms[agree, launches_kernels] = (
                 remainder,
-                list(map(_Launch, surveys + groups, remainder.scalar_rows)),
+                list(map(_GroupLaunch, early + groups, remainder.scalar_rows)),
             )
         remainder, launches = self._forms[agree, launches_kernels]
         outputs, arguments, bumped = remainder.run(on_start, launches, *inputs)
-        core.bump_versions(bumped)
+        checks().bump_versions(bumped)
         for launch, (operands, scalars) in zip(launches[len(launches) - len(arguments) :], arguments):
             launch(operands, scalars)
         return outputs

@@ -41,7 +41,7 @@ def _is_number(node: Node) -> bool:
 
 
 class Remainder:
-    """`run(on_start, launches, *inputs)` makes the surveys' launches, which come first in that list.
+    """`run(on_start, launches, *inputs)` makes the early reductions' launches, which come first in that list.
 
     It returns (outputs, each later launch's operands and scalars, tensors to bump).
 
@@ -54,7 +54,7 @@ class Remainder:
         module: GraphModule,
         flow: Dataflow,
         fused: list[Strand],
-        surveys: list[Group],
+        early: list[Group],
         groups: list[Group],
         equal: list[Node],
     ) -> None:
@@ -70,9 +70,9 @@ class Remainder:
         on_start, launches = self._graph.placeholder("on_start"), self._graph.placeholder("launches")
         self._copy_numbers(module.graph, equal)
         self._graph.call_method("__call__", (on_start,))
-        for number, survey in enumerate(surveys):
+        for number, early_group in enumerate(early):
             launch = self._graph.call_function(getitem, (launches, number))
-            self._graph.call_method("__call__", (launch, *self._launch_arguments(survey)))
+            self._graph.call_method("__call__", (launch, *self._launch_arguments(early_group)))
         self._copy_rest(module.graph)
         outputs = map_arg(module.graph.output_node().args[0], self._translated)
         arguments = [self._launch_arguments(group) for group in groups]

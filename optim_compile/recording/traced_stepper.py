@@ -1,71 +1,50 @@
-"""`step` for an optimizer without a rule that `compile` has changed."""
+"""Steps an optimizer without a rule, with the options as ordinary torch ops around its traced step."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
+
+from torch.optim import Optimizer
 
 from optim_compile.adapters import core
-from optim_compile.frontend.ema import refuse_step_on_average
-from optim_compile.frontend.optimizer import Closure, ManagedStep, opaque_step
 from optim_compile.rules.options import EMA
-from optim_compile.runtime.addresses import refuse_freed_in
-from optim_compile.step import preflight, unfused
-from optim_compile.step.kernel_path import Options
-
-if TYPE_CHECKING:
-    from .tracer import TracingEngine
+from optim_compile.runtime.checks import refuse_freed_in
+from optim_compile.step import unfused
+from optim_compile.step.stepper import Closure, CompileSettings, Stepper
 
 
-class TracedStep(ManagedStep):
-    _uncompiled: ClassVar[Any]
-    _compile_options: ClassVar[Options]
-    _runtime: "TracingEngine"
+class TracedStepper(Stepper):
+    def __init__(self, optimizer: Optimizer, settings: CompileSettings, step: Callable[..., Any]) -> None:
+        from .tracer import Tracer  # It imports most of Dynamo.
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "_uncompiled" in vars(cls):
-            cls._adopt_step(opaque_step, cls._uncompiled.step)
+        super().__init__(optimizer, settings)
+        self.written_step = core.without_hooks(step)
+        self.tracer = Tracer(self.name, self.written_step, settings)
+        # A class that never ran `Optimizer.__init__`, as some wrappers do not, has no hooks to run.
+        self.runs_hooks = self.written_step is not step
 
-    def _make_runtime(self) -> "TracingEngine":
-        from .tracer import TracingEngine
-
-        return TracingEngine(self, core.without_hooks(self._uncompiled.step), self._compile_options)
-
-    @property
-    def _runs_hooks(self) -> bool:  # type: ignore[override]
-        """A class that never ran `Optimizer.__init__`, as some wrappers do not, has no hooks to run."""
-        return core.without_hooks(self._uncompiled.step) is not self._uncompiled.step
-
-    def _run_step(self, compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
-        refuse_step_on_average(self)
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
+        self.refuse_step_on_average()
         closure = args[0] if args else kwargs.get("closure")
         check_storage = None
-        if self._step_options.spans_parameters:  # These read tensors before any launch has checked them.
-            check_storage = partial(refuse_freed_in, self, gradients=closure is None, only_key=EMA)
-        with unfused.Admission(self, self._check_step, check_storage) as admission:
-            if callable(closure) and self._step_options.needs_norm:
+        if self.options.spans_parameters:  # These read tensors before any launch has checked them.
+            check_storage = partial(refuse_freed_in, optimizer, gradients=closure is None, only_key=EMA)
+        with unfused.Admission(self, optimizer, None, check_storage) as admission:
+            if callable(closure) and self.options.needs_norm:
                 clipping = self._clipping(closure, admission)
                 args, kwargs = (
                     ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
                 )
             elif not admission.admits_gradients():
                 return None
-            return self._update(compiled, args, kwargs)
-
-    def _check_step(self, is_first: bool) -> None:
-        if is_first:
-            preflight.require_kernels(self, self._compile_options)
-
-    def _update(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not compiled:
-            return unfused.averaged(
-                self, lambda: core.without_hooks(self._uncompiled.step)(self, *args, **kwargs)
-            )
-        return unfused.averaged(self, lambda: self._runtime.step(self, args, kwargs))
+            if is_compiled:
+                return unfused.averaged(self, optimizer, partial(self.tracer.step, optimizer, args, kwargs))
+            return unfused.averaged(self, optimizer, partial(self.written_step, optimizer, *args, **kwargs))
 
     def _clipping(self, closure: Closure, admission: unfused.Admission) -> Closure:
-        if self._step_options.skip_nonfinite:
+        if self.options.skip_nonfinite:
             raise ValueError(
-                f"{type(self).__name__} has no rule, so a step with a closure cannot be skipped half-way. "
+                f"{self.name} has no rule, so a step with a closure cannot be skipped half-way. "
                 "Call the closure first, or leave out `skip_nonfinite`."
             )
 
@@ -75,3 +54,7 @@ class TracedStep(ManagedStep):
             return loss
 
         return evaluate_and_clip
+
+    @property
+    def eager_reason(self) -> str | None:
+        return self.tracer.reason

@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 from optim_compile.adapters import core, dynamo
 from optim_compile.errors import FallbackError, FallbackWarning
 from optim_compile.polyfills.dynamo_adapter import scalar_maths
-from optim_compile.runtime.addresses import freed_error
+from optim_compile.runtime.checks import freed_error
 from optim_compile.runtime.observing import OBSERVER
-from optim_compile.step.kernel_path import Options
-from optim_compile.step.stepper import Runtime
+from optim_compile.step.stepper import CompileSettings
 
 from .graph_runner import GraphRunner
 
@@ -80,10 +79,9 @@ def _call_step(step: Any, optimizer: Optimizer, args: tuple[Any, ...], kwargs: d
     return step(optimizer, *args, **kwargs)
 
 
-class TracingEngine(Runtime):
-    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], options: Options) -> None:
-        super().__init__(optimizer)
-        self._step, self._name, self._options = step, type(optimizer).__name__, options
+class Tracer:
+    def __init__(self, name: str, step: Callable[..., Any], settings: CompileSettings) -> None:
+        self._step, self._name, self._settings = step, name, settings
         self._compiled = dynamo.compile_whole(_call_step, self._backend, scalar_maths)
         self.graphs = 0
         self.reason: str | None = None  # why some or all of the step runs eagerly
@@ -97,7 +95,7 @@ class TracingEngine(Runtime):
 
     def _report(self, extent: str, reason: str) -> None:
         message = f"{self._name}: {extent} runs eagerly: {reason}"
-        if self._options.strict:
+        if self._settings.strict:
             raise FallbackError(message)
         if self.reason is None:
             warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -113,16 +111,16 @@ class TracingEngine(Runtime):
             is_reused = bool(runners)
             if not is_reused:  # here, and not while Dynamo's tracing modes are on
                 with dynamo.compile_lock:
-                    runners.append(GraphRunner(module, inputs, self._options.backend))
+                    runners.append(GraphRunner(module, inputs, self._settings.backend))
             runner = runners[0]
             self._has_kernels = self._has_kernels or runner.has_kernels
-            addresses = runner.addresses_of(inputs)
-            if addresses is None and not dynamo.resizes_storage(module.graph):
+            spans = runner.spans_of(inputs)
+            if spans is None and not dynamo.resizes_storage(module.graph):
                 self._start()  # The eager step must not be tried, since it would read that memory.
                 raise freed_error(self._name)
-            can_launch = addresses is not None and runner.can_launch(addresses)
+            can_launch = spans is not None and runner.can_launch(*spans)
             if not can_launch:
-                self._report("the step", "its tensors share memory" if addresses else "it allocates storage")
+                self._report("the step", "its tensors share memory" if spans else "it allocates storage")
             elif runner.obstacle and runner.obstacle != self.reason:
                 self._report("part of the step" if runner.has_kernels else "the step", runner.obstacle)
             # Settled, with nothing to fuse: the step as written is quicker than its graph.
@@ -147,7 +145,7 @@ class TracingEngine(Runtime):
         return result
 
     def step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.is_eager and self._options.strict:
+        if self.is_eager and self._settings.strict:
             raise FallbackError(f"{self._name}: the step cannot be compiled")
         if self.is_eager or dynamo.is_bypassed():
             return self._step(optimizer, *args, **kwargs)
@@ -172,7 +170,7 @@ class TracingEngine(Runtime):
         reason = (
             f"it keeps recompiling ({MOST_GRAPHS} graphs so far)" if self.keeps_recompiling else str(failure)
         )
-        if self._options.strict:
+        if self._settings.strict:
             self._report("the step", reason)
         # Nothing has run yet. If eager raises too, the fault was in this step's input and not in the code.
         result = self._step(optimizer, *args, **kwargs)

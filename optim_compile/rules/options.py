@@ -1,5 +1,6 @@
 """The options that `compile` and our constructors take."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, TypedDict
@@ -13,6 +14,9 @@ from .scalars import as_python
 EMA = "param_ema"
 NOISE_COUNTER = "rounding_counter"
 
+# It stands for a process group in a pickle, which cannot hold one. A step refuses it.
+_LEFT_BEHIND = "left behind by pickle"
+
 
 class OptionKeywords(TypedDict, total=False):
     max_grad_norm: float | None
@@ -22,11 +26,6 @@ class OptionKeywords(TypedDict, total=False):
     stochastic_rounding: bool
     rounding_seed: int
     process_group: ProcessGroup | None
-
-
-@dataclass(frozen=True)
-class LeftBehind:
-    """Stands for a process group in a pickle, which cannot hold one. A step refuses it."""
 
 
 def _is_number(value: Any) -> bool:
@@ -41,10 +40,10 @@ class StepOptions:
     state_dtype: torch.dtype | None = None
     stochastic_rounding: bool = False
     rounding_seed: int = 0
-    process_group: ProcessGroup | LeftBehind | None = None
+    process_group: ProcessGroup | str | None = None
 
     def __post_init__(self) -> None:
-        limit, decay = self.max_grad_norm, self.ema_decay
+        limit, decay, group = self.max_grad_norm, self.ema_decay, self.process_group
         for name, is_valid, wanted in (
             ("max_grad_norm", limit is None or (_is_number(limit) and limit > 0), "None or a number above 0"),
             ("ema_decay", decay is None or (_is_number(decay) and 0 <= decay <= 1), "None or from 0 to 1"),
@@ -52,19 +51,27 @@ class StepOptions:
             ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
             ("rounding_seed", type(self.rounding_seed) is int, "an integer"),
-            ("process_group", isinstance(self.process_group, ProcessGroup | LeftBehind | None), _GROUPS),
+            ("process_group", isinstance(group, ProcessGroup | None) or group == _LEFT_BEHIND, _GROUPS),
         ):
             if not is_valid:
                 raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) if self.process_group is None else vars(self) | {"process_group": LeftBehind()}
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        """A pickle holds a plain dictionary, so that it names no class of ours."""
+        return dict, (vars(self) | ({} if self.process_group is None else {"process_group": _LEFT_BEHIND}),)
 
     def __deepcopy__(self, memo: object) -> "StepOptions":
         """Unlike a pickle, a copy shares the process group."""
         return self
 
-    def changed(self, keywords: OptionKeywords) -> "StepOptions":
+    @staticmethod
+    def of(saved: "StepOptions | Mapping[str, Any]") -> "StepOptions":
+        """From what a copy or a pickle holds."""
+        return saved if isinstance(saved, StepOptions) else NO_OPTIONS.changed(saved)
+
+    def changed(self, keywords: Mapping[str, Any]) -> "StepOptions":
+        if not keywords:
+            return self
         known = [field.name for field in fields(self)]
         if unknown := keywords.keys() - known:
             raise TypeError(

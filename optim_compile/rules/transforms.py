@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .ops import at_least, squared_norm, where
-from .options import EMA, StepOptions
+from .options import EMA, NO_OPTIONS, StepOptions
 from .precision import at_least_float32, with_storage
 from .rule import GRAD_SQUARE, Buffer, Elements, Hypers, Rule, State, Update
 
@@ -68,11 +68,13 @@ def _composed(options: StepOptions, rule: Rule) -> Rule:
 
 def composed(rule: Rule, options: StepOptions) -> Rule:
     """The options' numbers arrive at run time, so they select no rule and no kernel."""
+    if options is NO_OPTIONS:
+        return rule
     numbers: Any = {
         name: 1.0 for name in ("max_grad_norm", "ema_decay") if getattr(options, name) is not None
     }
-    options = replace(options, **numbers)
-    return rule.derived(options, partial(_composed, options))
+    options = replace(options, process_group=None, **numbers)
+    return rule if options == NO_OPTIONS else rule.derived(options, partial(_composed, options))
 
 
 def shared_scalars(options: StepOptions) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What the runtime asks of a back end."""
 
-import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +10,11 @@ import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
-from optim_compile.adapters.distributed import is_dtensor
 from optim_compile.lowerings.ir.program import Program
 from optim_compile.lowerings.ir.stages import Schedule
 from optim_compile.lowerings.ir.table import Shape
 
 from .cache import Manifest
-from .memory import is_channels_last
-from .observing import OBSERVER
 
 # Profiler ranges. A launch is counted by its range; an upload copies a table to the device.
 LAUNCH_RANGES = {"cpp": "optim_compile::launch_cpp", "triton": "optim_compile::launch_triton"}
@@ -60,27 +56,10 @@ class Kernel:
     backend: str
     source: Source
 
-    def bind(self, table: "array[int]", shapes: Sequence[Shape]) -> Launcher:
-        launcher, observer = self.launcher(table, shapes), OBSERVER.get()
-        return launcher if observer is None else observer.bound(launcher, self, table, shapes)
-
-    def shape_of(self, tensor: Tensor) -> Shape:
-        """A complex tensor is twice as many real elements."""
-        if not self.manifest["uses_axes"]:
-            return Shape(tensor.numel() * (1 + tensor.is_complex()))
-        *stack, height, width = tensor.shape
-        return Shape(math.prod(stack), height, width, channels=1 if tensor.is_contiguous() else stack[-1])
-
-    def obstacle(self, tensor: Tensor) -> str | None:
-        """For a dense tensor whose operands all share its layout."""
-        if not self.manifest["uses_axes"]:
-            return None
-        if is_dtensor(tensor):
-            return "its rows and columns are reduced, which a shard cannot do alone"
-        has_layout = is_channels_last(tensor) if self.manifest["is_channels_last"] else tensor.is_contiguous()
-        if tensor.dim() < 2 or not has_layout or tensor.is_complex() or not tensor.numel():
-            return "rows and columns are reduced only in real, contiguous matrices that are not empty"
-        return None
+    @property
+    def needs_shapes(self) -> bool:
+        """False if the pointer table tells it all, so that its launcher outlasts a change of shapes."""
+        return self.backend != "cpp" or not self.manifest["is_elementwise"]
 
 
 class Backend(Protocol):

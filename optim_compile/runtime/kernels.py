@@ -19,8 +19,13 @@ BACKENDS: dict[str, Backend] = {"cpp": cpp_backend, "triton": triton_backend}
 
 
 def backend_for(device: torch.device, chosen: str | None) -> str | None:
+    """By default, CPU tensors get C++ and CUDA tensors get Triton."""
     usable = {"cpu": ("cpp", "triton"), "cuda": ("triton",)}.get(device.type, ())
     return next((name for name in usable if chosen in (None, name)), None)
+
+
+def no_backend(device: torch.device) -> str:
+    return f"there is no back end for {device.type} tensors"
 
 
 def locate(source: Source, backend_name: str) -> tuple[Path, cache.Manifest]:

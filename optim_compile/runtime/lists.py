@@ -1,8 +1,8 @@
 """Runs a small function over lists of tensors, eagerly or as one kernel."""
 
 import inspect
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Protocol
 
@@ -12,18 +12,19 @@ from torch import Tensor
 from optim_compile.adapters import core
 from optim_compile.lowerings.ir.program import Input, Kind, Program
 from optim_compile.polyfills.mode import PolyfillMode
-from optim_compile.step.eligibility import OVERLAP, row_obstacle
-from optim_compile.step.kernel_path import Fallbacks, Options
 
 from . import memory
-from .addresses import addresses_of, freed_error, refuse_freed
 from .backend import Kernel
-from .kernels import backend_for, load_kernel
-from .pointer_table import PointerTable
+from .checks import OverlapCheck, refuse_freed
+from .eligibility import OVERLAP, Column, Extent, Signature, obstacle
+from .fallbacks import Fallbacks
+from .kernels import backend_for, load_kernel, no_backend
+from .launch import Launch
+from .pointer_table import Sources
 
 Columns = Sequence[Sequence[Tensor]]
 Function = Callable[..., Any]
-_CALLS_KEPT = 64  # for each function and number of rows
+_SHAPES_KEPT = 64  # Muon calls each function once for each shape of matrix.
 
 
 class Lists(Protocol):
@@ -77,87 +78,101 @@ class _Source(NamedTuple):
         )
 
 
-class _Launch:
-    def __init__(self, kernel: Kernel, columns: Columns, rows: list[int], has_own_scalars: bool) -> None:
-        self.rows, self.result_count, count = rows, kernel.manifest["results"], len(columns[0])
-        self.operands = [column * count + row for column in range(len(columns)) for row in rows]
-        self.written = [column * count + row for column in kernel.manifest["stores"] for row in rows]
-        shapes = [kernel.shape_of(columns[0][row]) for row in rows]
-        self.table = PointerTable(shapes, rows if has_own_scalars else [0] * len(rows), len(columns))
-        self.launcher = kernel.bind(self.table.words, shapes)
+def signature_of(row: Sequence[Tensor], stores: Container[int] = ()) -> Signature:
+    """For tensors of one shape, each from a list of its own."""
+    columns = (Column(Extent.ELEMENTS, x.dtype.to_real(), at in stores, at) for at, x in enumerate(row))
+    return Signature(tuple(columns), row[0].device)
+
+
+def row_obstacle(row: Sequence[Tensor], backend: str | None) -> str | None:
+    if backend_for(row[0].device, backend) is None:
+        return no_backend(row[0].device)
+    return obstacle(signature_of(row, range(len(row))), row)
 
 
 class _Call:
-    """The launches for one function on tensors of given metadata. It holds no tensor."""
+    """The launches of one function on lists of one length. It serves while they take all their rows."""
 
     def __init__(
-        self, function: Function, columns: Columns, scalars: Sequence[Any], chosen_backend: str | None
+        self, function: Function, columns: Columns, scalars: Sequence[Any], backend: str | None
     ) -> None:
-        tensors, by_kernel = list(chain(*columns)), defaultdict(list)
         self.has_own_scalars = any(isinstance(value, list) for value in scalars)
-        self.eager: dict[int, str] = {}  # rows, each with its reason
+        self.eager: dict[int, str] = {}  # These rows run eagerly, each for its reason.
+        by_kernel: dict[Kernel, list[int]] = defaultdict(list)
         for index, row in enumerate(zip(*columns, strict=True)):
-            kernel: Kernel | str | None = row_obstacle(row, chosen_backend)
-            if kernel is None:
-                source, device = _Source(function, tuple(t.dtype for t in row), len(scalars)), row[0].device
-                kernel = load_kernel(source, str(backend_for(device, chosen_backend)), device)
-            if reason := kernel if isinstance(kernel, str) else kernel.obstacle(row[0]):
-                self.eager[index] = reason
+            source, device = _Source(function, tuple(x.dtype for x in row), len(scalars)), row[0].device
+            kernel = row_obstacle(row, backend) or load_kernel(
+                source, str(backend_for(device, backend)), device
+            )
+            if isinstance(kernel, str):
+                self.eager[index] = kernel
             else:
                 by_kernel[kernel].append(index)
-        self.launches = [_Launch(k, columns, rows, self.has_own_scalars) for k, rows in by_kernel.items()]  # type: ignore[arg-type]
-        # What an eager row writes is not known, and it runs out of turn.
-        written = {index for launch in self.launches for index in launch.written}
-        placed = (
-            index for index, tensor in enumerate(tensors) if memory.has_address(tensor) and tensor.numel()
-        )
-        is_written = {index: index in written or index % len(columns[0]) in self.eager for index in placed}
-        self.overlap, self.guard = memory.OverlapCheck(tensors, is_written), core.metadata_guard(tensors)
-        # Each launch's operands, by their place among the addresses. An empty one takes a null at the end.
-        places = {index: place for place, index in enumerate(self.overlap.indices)}
-        self.places = [[places.get(index, -1) for index in launch.operands] for launch in self.launches]
+        self.launches, self._overlap = [], OverlapCheck()
+        for kernel, rows in by_kernel.items():
+            signature = signature_of([column[rows[0]] for column in columns], kernel.manifest["stores"])
+            self.launches.append(Launch([kernel], signature, shapes_kept=_SHAPES_KEPT))
+            self.launches[-1].set_rows(rows, rows if self.has_own_scalars else [0] * len(rows))
+
+    def bind(self, sources: Sources) -> dict[int, str]:
+        return {row: reason for launch in self.launches for row, reason in launch.bind(sources).items()}
+
+    def has_overlap(self, columns: Columns) -> bool:
+        written = [launch.table.written_spans for launch in self.launches]
+        if self.eager:  # What an eager row writes is not known, and it runs out of turn.
+            tensors = (column[row] for row in self.eager for column in columns)
+            written.append(memory.merged(memory.spans_of(tensors, 0, is_written=True))[0])
+        return self._overlap.finds_overlap(written, [launch.table.read_spans for launch in self.launches])
 
 
 class KernelLists:
-    def __init__(self, name: str, options: Options) -> None:
-        self._backend, self.fallbacks, self._name = options.backend, Fallbacks(options.strict), name
-        self._calls: dict[tuple[Any, ...], deque[_Call]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
+    def __init__(self, name: str, backend: str | None, fallbacks: Fallbacks) -> None:
+        self._name, self._backend, self._fallbacks = name, backend, fallbacks
+        self._calls: dict[tuple[object, ...], _Call] = {}
 
     def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
-        count, tensors = len(columns[0]), list(chain(*columns))
+        sources, count = list(map(list, columns)), len(columns[0])
         if not count:
             return EagerLists().apply(function, columns, scalars)
-        calls = self._calls[function, count, tuple([isinstance(value, list) for value in scalars])]
-        for call in calls:
-            if call.guard(*tensors):
-                break
-        else:
-            refuse_freed(self._name, tensors)
-            calls.appendleft(call := _Call(function, columns, scalars, self._backend))
-        if (starts := addresses_of(map(tensors.__getitem__, call.overlap.indices))) is None:
-            raise freed_error(self._name)
-        eager = call.eager if call.overlap.passes(starts) else dict.fromkeys(range(count), OVERLAP)
-        for reason in eager.values():
-            self.fallbacks.report(f"{self._name}: a tensor of the step", reason)
-        if len(eager) == count:
-            return EagerLists().apply(function, columns, scalars)
+        kinds = [isinstance(value, list) for value in scalars]
+        key = function, count, len(columns), columns[0][0].dtype, columns[0][0].device, *kinds
+        call = self._calls.get(key)
+        try:
+            if call is None or call.eager or call.bind(sources):
+                refuse_freed(self._name, chain(*columns))
+                call = self._calls[key] = _Call(function, columns, scalars, self._backend)
+                call.eager |= call.bind(sources)
+            eager = dict.fromkeys(range(count), OVERLAP) if call.has_overlap(columns) else call.eager
+            for reason in eager.values():
+                self._fallbacks.report(f"{self._name}: a tensor of the step", reason)
+            if len(eager) == count:
+                return EagerLists().apply(function, columns, scalars)
+            return _run(call, function, columns, scalars)
+        finally:
+            for launch in call.launches if call else ():
+                launch.release()
 
-        parts = []
-        for row in eager:
-            one_row = [[column[row]] for column in columns]
-            parts.append(([row], EagerLists().apply(function, one_row, _scalars_of(row, scalars))))
-        starts.append(0)
-        if call.has_own_scalars:
-            scalars = [value for row in range(count) for value in _scalars_of(row, scalars)]
-        for launch, places in zip(call.launches, call.places):
-            launch.table.point_at(map(starts.__getitem__, places))
-            core.bump_versions(list(map(tensors.__getitem__, launch.written)))
-            launch.launcher(scalars, None)
-            parts.append((launch.rows, launch.launcher.slots[: launch.result_count]))
-        first = parts[0][1]
-        if len(parts) == 1:
-            return first.clone() if len(first) else first
-        if not len(first):
-            return first.new_empty(0, count)
-        by_row = {row: own for rows, part in parts for row, own in zip(rows, part.to(first.device).unbind(1))}
-        return torch.stack([by_row[row] for row in range(count)], 1)
+
+def _run(call: _Call, function: Function, columns: Columns, scalars: Sequence[Any]) -> Tensor:
+    count, parts = len(columns[0]), list[tuple[Sequence[int], Tensor]]()
+    eager = [
+        (
+            [row],
+            EagerLists().apply(function, [[column[row]] for column in columns], _scalars_of(row, scalars)),
+        )
+        for row in call.eager
+    ]
+    if call.has_own_scalars:
+        scalars = [value for row in range(count) for value in _scalars_of(row, scalars)]
+    for launch in call.launches:
+        launch.run(scalars)
+        parts.append((launch.table.indices, launch.launcher().slots[: launch.kernels[0].manifest["results"]]))
+    first = parts[0][1]
+    if len(parts) == 1 and not eager:
+        return first.clone() if len(first) else first
+    if not len(first):
+        return first.new_empty(0, count)
+    by_row = {
+        row: own for rows, part in parts + eager for row, own in zip(rows, part.to(first.device).unbind(1))
+    }
+    return torch.stack([by_row[row] for row in range(count)], 1)

@@ -1,21 +1,13 @@
 """Where tensors lie in memory, and whether a kernel may go through their addresses."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import repeat
-from operator import add, le
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
-
-_END_OF_MEMORY = (1 << 63) - 1
-_MANY = 48  # from here on NumPy is quicker than a search for each
-NOWHERE = 1 << 62  # stands for a missing gradient: it overlaps nothing
 
 
 class Span(NamedTuple):
@@ -43,9 +35,14 @@ def fits_storage(tensor: Tensor) -> bool:
     return needed == 0 or start + needed <= tensor.untyped_storage().nbytes()
 
 
+def edges_of(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + byte_extent(tensor)
+
+
 def spans_of(tensors: Iterable[Tensor], owner: int, is_written: bool) -> list[Span]:
-    addressed = ((t.data_ptr(), byte_extent(t)) for t in tensors if has_address(t))
-    return [Span(start, start + size, owner, is_written) for start, size in addressed if size]
+    edges = map(edges_of, filter(has_address, tensors))
+    return [Span(start, end, owner, is_written) for start, end in edges if start < end]
 
 
 def element_order(tensor: Tensor) -> tuple[int, ...] | None:
@@ -87,57 +84,9 @@ def overlapping_owners(spans: Iterable[Span]) -> set[int]:
     return {span.owner for run in clashes for span in run}
 
 
-class WrittenMemory:
-    """What a step writes. Gradients move between steps, and are checked against it each time."""
-
-    def __init__(self, spans: Iterable[Span]) -> None:
-        self._edges: list[int] = []
-        for end, run in _clusters(spans):
-            self._edges += run[0].start, end
-        # For each position among the edges, how far a range that starts there may reach.
-        self._reach = [-1 if index % 2 else edge for index, edge in enumerate([*self._edges, _END_OF_MEMORY])]
-
-    @cached_property
-    def _arrays(self) -> tuple[Any, Any]:
-        return numpy.array(self._edges, numpy.int64), numpy.array(self._reach)
-
-    def avoids(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
-        if len(starts) >= _MANY:
-            (edges, limits), firsts = self._arrays, numpy.asarray(starts)
-            return bool((firsts + numpy.asarray(sizes) <= limits[edges.searchsorted(firsts, "right")]).all())
-        reach = map(self._reach.__getitem__, map(bisect_right, repeat(self._edges), starts))
-        return all(map(le, map(add, starts, sizes), reach))
-
-
-def range_size(tensor: Tensor) -> int:
-    """The size to give `WrittenMemory.avoids`. An empty tensor may lie anywhere."""
-    return byte_extent(tensor) or -_END_OF_MEMORY
-
-
-class OverlapCheck:
-    """For tensors of fixed sizes, any of which may move between calls."""
-
-    def __init__(self, inputs: Sequence[Any], is_written: dict[int, bool]) -> None:
-        # The positions of the inputs that it compares, with the written ones first.
-        self.indices = sorted(is_written, key=is_written.__getitem__, reverse=True)
-        self._written_count = sum(is_written.values())
-        self._extents = [byte_extent(inputs[index]) for index in self.indices]
-        self._last_written: Sequence[int] | None = None
-        self._memory: WrittenMemory | None = None
-
-    def passes(self, starts: Sequence[int]) -> bool:
-        """`starts` are the addresses of the inputs at `indices`."""
-        count = self._written_count
-        written = starts[:count]
-        if written == self._last_written:  # as usual only the gradients have moved, which saves two sorts
-            if self._memory is None:
-                ranges = zip(written, self._extents)
-                self._memory = WrittenMemory(Span(at, at + size, 0, True) for at, size in ranges)
-            return self._memory.avoids(starts[count:], self._extents[count:])
-        ends = sorted(map(add, starts, self._extents))
-        is_apart = all(map(le, [0, *ends], sorted(starts)))
-        if not is_apart:  # what is only read may overlap
-            numbered = enumerate(zip(starts, self._extents))
-            is_apart = not overlapping_owners(Span(at, at + size, 0, n < count) for n, (at, size) in numbered)
-        self._last_written, self._memory = written if is_apart else None, None
-        return is_apart
+def merged(spans: Iterable[Span]) -> tuple["array[int]", "array[int]"]:
+    """The starts and ends of what is written and of what is only read, with no overlap left among them."""
+    written, read = array("q"), array("q")
+    for end, run in _clusters(spans):
+        (written if any(span.is_written for span in run) else read).extend((run[0].start, end))
+    return written, read

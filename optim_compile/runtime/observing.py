@@ -3,25 +3,18 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from array import array
+from optim_compile.lowerings.ir.table import Shape
 
-    from optim_compile.lowerings.ir.table import Shape
-    from optim_compile.recording.graph_runner import GraphRunner
-
-    from .backend import Kernel, Launcher
+from .backend import Kernel
 
 
 class Observer(Protocol):
-    def bound(
-        self, launcher: "Launcher", kernel: "Kernel", table: "array[int]", shapes: Sequence["Shape"]
-    ) -> "Launcher":
-        """Returns the launcher to use."""
+    def launched(self, kernel: Kernel, table: Sequence[int], shapes: Sequence[Shape]) -> None: ...
 
-    def running(self, runner: "GraphRunner", inputs: Sequence[Any]) -> AbstractContextManager[Any]:
-        """Is entered around each run of a traced graph."""
+    def running(self, runner: Any, inputs: Sequence[object]) -> AbstractContextManager[object]:
+        """Is entered around each run of a traced graph, with the runner of that graph."""
 
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("optim_compile_observer", default=None)

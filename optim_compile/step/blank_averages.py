@@ -19,9 +19,6 @@ from optim_compile.rules.precision import at_least_float32
 from optim_compile.rules.rule import is_on_host
 from optim_compile.runtime.memory import fits_storage, has_address
 
-# An attribute of the optimizer, so that a step need not look at the averages.
-_HAS_BLANKS = "_has_blank_averages"
-
 States = Iterable[tuple[Tensor, Any]]  # parameters, each with its state or None
 
 
@@ -45,9 +42,8 @@ def is_blank(average: Tensor) -> bool:
     return _is_all_zero(average) and bool(_values(average).signbit().all())
 
 
-def _make_blank(optimizer: Optimizer, average: Tensor) -> Tensor:
+def _make_blank(average: Tensor) -> Tensor:
     _values(average).fill_(-0.0)
-    vars(optimizer)[_HAS_BLANKS] = True
     return average
 
 
@@ -55,20 +51,19 @@ def reserve_averages(optimizer: Optimizer) -> None:
     """For parameters that have state already, since those get no dummy step."""
     for param, state in states_of(optimizer):
         if state and param.requires_grad and EMA not in state:
-            state[EMA] = _make_blank(optimizer, torch.empty_like(param, dtype=at_least_float32(param.dtype)))
+            state[EMA] = _make_blank(torch.empty_like(param, dtype=at_least_float32(param.dtype)))
 
 
-def look_for_blanks(optimizer: Optimizer) -> None:
-    """After state has been loaded or copied."""
+def has_blanks(optimizer: Optimizer) -> bool:
     averages = (state[EMA] for _, state in states_of(optimizer) if state and EMA in state)
-    vars(optimizer)[_HAS_BLANKS] = any(map(is_blank, averages))
+    return any(map(is_blank, averages))
 
 
 def _is_zero(lr: Any) -> bool:
     return (not isinstance(lr, Tensor) or is_on_host(lr)) and bool(lr == 0)
 
 
-def _is_dummy_step(optimizer: Optimizer) -> bool:
+def is_dummy_step(optimizer: Optimizer) -> bool:
     """One that would start the averages, at a learning rate of zero and with gradients of zero."""
     for group in optimizer.param_groups:
         if (type(lr := group.get("lr", 0)) is float and lr) or not _is_zero(lr):
@@ -79,20 +74,18 @@ def _is_dummy_step(optimizer: Optimizer) -> bool:
     return all(param.grad is None or _is_all_zero(param.grad) for param, _ in states)
 
 
-def before_step(optimizer: Optimizer, states: States) -> bool:
-    """Starts blank averages from the weights. Returns whether `after_dummy_step` must follow the step."""
-    if vars(optimizer).get(_HAS_BLANKS):
-        pairs = [(local(state[EMA]), local(param)) for param, state in states if state and EMA in state]
-        whole = [pair for pair in pairs if all(fits_storage(x) for x in pair if has_address(x))]
-        with torch.no_grad():
-            for average, param in whole:  # the step refuses freed storage, or leaves it alone
-                if is_blank(average):
-                    average.copy_(param)
-        vars(optimizer)[_HAS_BLANKS] = len(whole) < len(pairs)
-    return _is_dummy_step(optimizer)
+@torch.no_grad()
+def start_blanks(states: States) -> bool:
+    """Starts blank averages from the weights. Returns False if freed storage kept it from looking at all."""
+    pairs = [(local(state[EMA]), local(param)) for param, state in states if state and EMA in state]
+    whole = [pair for pair in pairs if all(fits_storage(x) for x in pair if has_address(x))]
+    for average, param in whole:  # The step refuses freed storage, or leaves it alone.
+        if is_blank(average):
+            average.copy_(param)
+    return len(whole) == len(pairs)
 
 
-def after_dummy_step(optimizer: Optimizer) -> None:
+def make_all_blank(optimizer: Optimizer) -> None:
     for _, state in states_of(optimizer):
         if state and EMA in state:
-            _make_blank(optimizer, state[EMA])
+            _make_blank(state[EMA])

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from optim_compile.ranks.transport import all_reduce
-from optim_compile.runtime.backend import Launcher
 from optim_compile.runtime.cache import Manifest
+from optim_compile.runtime.launch import Launch
 
 
 class Division(NamedTuple):
@@ -21,35 +21,43 @@ class Division(NamedTuple):
 
 
 class Sharded(NamedTuple):
-    launcher: Launcher
-    manifest: Manifest
+    """One kernel of a launch on shards."""
+
+    launch: Launch
+    number: int
     division: Division
     positions: Tensor  # of its rows within the division
 
+    @property
+    def manifest(self) -> Manifest:
+        return self.launch.kernels[self.number].manifest
 
-def _combine(launches: Sequence[Sharded], stage: int) -> None:
+    @property
+    def slots(self) -> Tensor:
+        return self.launch.launcher(self.number).slots
+
+
+def _combine(kernels: Sequence[Sharded], stage: int) -> None:
     """Totals travel by their parameter's position, since ranks need not have planned the same rows."""
     shares = defaultdict(list)
-    for launch in launches:
+    for kernel in kernels:
         for op in ("sum", "max"):
-            if slots := [slot for at, slot, kind in launch.manifest["totals"] if (at, kind) == (stage, op)]:
-                shares[launch.division, op, launch.positions.device.type].append((launch, slots))
+            if slots := [slot for at, slot, kind in kernel.manifest["totals"] if (at, kind) == (stage, op)]:
+                shares[kernel.division, op, kernel.positions.device.type].append((kernel, slots))
     for (division, op, _), members in sorted(shares.items(), key=lambda share: share[0]):
-        totals = members[0][0].launcher.slots.new_zeros(
-            max(len(slots) for _, slots in members), division.size
-        )
-        for launch, slots in members:
+        totals = members[0][0].slots.new_zeros(max(len(slots) for _, slots in members), division.size)
+        for kernel, slots in members:
             for row, slot in zip(totals, slots):
-                row[launch.positions] = launch.launcher.slots[slot]
+                row[kernel.positions] = kernel.slots[slot]
         all_reduce(totals, division.groups, op)
-        for launch, slots in members:
+        for kernel, slots in members:
             for row, slot in zip(totals, slots):
-                launch.launcher.slots[slot] = row[launch.positions]
+                kernel.slots[slot] = row[kernel.positions]
 
 
-def run_together(launches: Sequence[Sharded], scalars: Sequence[Any], found_inf: Tensor | None) -> None:
-    for stage in range(max(launch.manifest["stages"] for launch in launches)):
-        for launch in launches:
-            if stage < launch.manifest["stages"]:
-                launch.launcher(scalars, found_inf, stage)
-        _combine(launches, stage)
+def run_together(kernels: Sequence[Sharded], scalars: Sequence[Any], found_inf: Tensor | None) -> None:
+    for stage in range(max(kernel.manifest["stages"] for kernel in kernels)):
+        for kernel in kernels:
+            if stage < kernel.manifest["stages"]:
+                kernel.launch.run(scalars, found_inf, kernel.number, stage)
+        _combine(kernels, stage)

@@ -1,34 +1,36 @@
-"""Sorts a step's parameters into launches and eager leftovers. A plan serves until something changes."""
+"""The kernel path: which launch takes each parameter, and which parameters run eagerly.
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+A parameter joins a bucket when it first has a gradient, and stays while the bucket's table accepts it.
+Python looks only at the others, so a change costs in proportion to the parameters that it concerns.
+"""
+
+from collections.abc import Collection, Sequence
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
-from optim_compile.adapters.distributed import groups_of, is_dtensor, local
-from optim_compile.rules.precision import variant_for
-from optim_compile.rules.rule import Variant
+from optim_compile.adapters.distributed import local
+from optim_compile.ranks.agreement import Flag, Part
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime import memory
-from optim_compile.runtime.addresses import refuse_freed_in
-from optim_compile.runtime.kernels import backend_for
+from optim_compile.runtime.backend import Kernel
+from optim_compile.runtime.checks import OverlapCheck, refuse_freed
+from optim_compile.runtime.eligibility import OVERLAP
+from optim_compile.runtime.fallbacks import Fallbacks
 
-from .bucket import Bucket
-from .collectives import Sharded, run_together
+from .buckets import Bucket, ShardedBucket
+from .collectives import run_together
 from .eager.slot_updates import announce, total_of_slots, update_slots
-from .eligibility import OVERLAP, dense_part, obstacle
-from .sharded import ShardedBucket
-from .slots import Slot, check, commit, gather, lacks_state
+from .obstacles import dense_part, kernels_for
+from .slots import Slot, commit, gather, risk_of
 from .sparse import SparseBucket
-from .spec import KernelSpec, RuleKernels, load_kernels
-from .totals import Part, is_additive, share_of, take_totals
+from .spec import KernelSpec
+from .totals import is_additive, must_skip, share_of, take_totals
 from .work import Work
 
-Report = Callable[[Work, int, str], None]  # told of each parameter that runs eagerly, and why
 _PLAIN_NUMBERS = frozenset((float, int))
 _EAGER_ELSEWHERE = "another rank cannot update its shard in a kernel, and the update needs all shards"
 
@@ -41,243 +43,270 @@ def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
         for group in work.groups:
             rows += work.rule.scalars_of(group, work.shared)
             rows += is_new, scale
-    if not _PLAIN_NUMBERS.issuperset(map(type, rows)):
-        rows = list(map(as_python, rows))
-        for value in rows:
-            if not isinstance(value, Real):
-                _check_tensor_scalar(value)
-    return rows
+    return rows if _PLAIN_NUMBERS.issuperset(map(type, rows)) else list(map(_checked_scalar, rows))
 
 
-def _check_tensor_scalar(value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"a hyperparameter must be a number or a tensor, not {value!r}")
-    if value.numel() != 1:
+def _checked_scalar(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel() != 1:
         raise RuntimeError(f"a tensor hyperparameter must have one element, not {value.numel()}")
+    if not isinstance(value := as_python(value), (Tensor, Real)):
+        raise TypeError(f"a hyperparameter must be a number or a tensor, not {value!r}")
+    return value
 
 
-def _resting_slots(work: Work, variants: list[Variant], backend: str | None) -> list[Slot]:
-    """Parameters without a gradient this time that may have one next time, so that the plan outlasts it."""
-    slots = []
-    for index, group in enumerate(work.group_indices()):
-        param, state = work.params[index], work.states[index]
-        if work.grads[index] is not None or not param.requires_grad or torch.nn.parameter.is_lazy(param):
-            continue
-        variant = variant_for(variants[group], param, state)
-        if lacks_state(variant, state) or id(state) in work.unstarted:
-            continue
-        slot = Slot(index, group, variant, param, param.detach(), state or {}, is_new=False)
-        try:
-            check(work, slot)
-            if obstacle(work, slot, backend) is None:
-                slots.append(slot)
-        except (KeyError, RuntimeError):
-            pass  # eager does not look at it either, until it has a gradient
-    return slots
+def _spans_of(work: Work, slots: Collection[Slot]) -> list[memory.Span]:
+    spans = []
+    for slot in slots:
+        spans += memory.spans_of(map(local, slot.written()), slot.index, is_written=True)
+        spans += memory.spans_of([dense_part(slot.grad)], slot.index, is_written=work.grad_scale is not None)
+    return spans
 
 
-def _written_spans(slot: Slot) -> list[memory.Span]:
-    return memory.spans_of(map(local, slot.written()), slot.index, is_written=True)
-
-
-def _grad_spans(work: Work, slots: Sequence[Slot]) -> list[memory.Span]:
-    unscales = work.grad_scale is not None
-    return [span for slot in slots for span in memory.spans_of([dense_part(slot.grad)], slot.index, unscales)]
-
-
-def _eager_elsewhere(work: Work) -> frozenset[int]:
-    return frozenset() if work.agreement is None else work.agreement.eager_elsewhere
-
-
-def _bucket_class(spec: KernelSpec) -> type[Bucket | SparseBucket]:
-    return SparseBucket if spec.is_sparse else Bucket if spec.shards is None else ShardedBucket
+def _kind_of(slot: Slot) -> tuple[object, ...]:
+    """Parameters of one kind usually share a bucket."""
+    return slot.variant, type(slot.param), slot.param.dtype, slot.param.device
 
 
 class Plan:
-    """Buckets last from step to step. Parameters that run eagerly are checked anew each time."""
-
-    def __init__(self, variants: list[Variant], backend: str | None) -> None:
-        self._variants, self._backend = variants, backend
-        self._kernels: dict[KernelSpec, RuleKernels | str] = {}
-
-    def _spec(self, slot: Slot) -> KernelSpec:
-        param, counters = slot.param, tuple(slot.state[key].dtype for key in slot.variant.counter_keys)
-        backend = backend_for(param.device, self._backend)
-        assert backend is not None
-        dtype = param.dtype if slot.variant.rule.tells_complex_from_real else param.dtype.to_real()
-        shards = tuple(group.group_name for group in groups_of(param)) if is_dtensor(param) else None
-        return KernelSpec(
-            slot.variant, backend, param.device, dtype, counters, self._unscales, slot.grad.is_sparse, shards
-        )
-
-    def _placement(self, slot: Slot, found: str | None) -> KernelSpec | str:
-        """The slot's kernels, or why it runs eagerly. `found` is its obstacle."""
-        if slot.index in self._overlapping:
-            slot.doubt = slot.doubt or OVERLAP
-        if reason := slot.doubt or found:
-            return reason
-        spec = self._spec(slot)
-        reason = self._kernel_obstacle(spec, slot)
-        if reason and memory.is_channels_last(slot.param):
-            reason = self._kernel_obstacle(spec := spec._replace(is_channels_last=True), slot)
-        return reason or (_EAGER_ELSEWHERE if slot.index in self._eager_elsewhere else spec)
-
-    def _kernel_obstacle(self, spec: KernelSpec, slot: Slot) -> str | None:
-        if spec not in self._kernels:
-            self._kernels[spec] = load_kernels(spec)
-        kernels = self._kernels[spec]
-        return kernels if isinstance(kernels, str) else kernels.obstacle(slot.param)
-
-    def first_step(self, work: Work, report: Report) -> bool:
-        """Checks everything, and only then builds tables and steps. False if the plan is not to be kept."""
-        self._group_sizes, self._unscales = work.group_sizes, work.grad_scale is not None
-        self._eager_elsewhere = _eager_elsewhere(work)
-        scalar_rows(work, has_new_state=False)
-        refuse_freed_in(work.optimizer)  # New state may start from tensors that are checked only later.
-        active = gather(work, self._variants)
-        obstacles = {slot.index: obstacle(work, slot, self._backend) for slot in active}
-        slots = sorted(active + _resting_slots(work, self._variants, self._backend), key=lambda s: s.index)
-        written = [span for slot in slots for span in _written_spans(slot)]
-        self._overlapping = memory.overlapping_owners(written + _grad_spans(work, active))
-        self.placements = {slot.index: self._placement(slot, obstacles.get(slot.index)) for slot in slots}
-        for slot in active:
-            if isinstance(reason := self.placements[slot.index], str):
-                report(work, slot.index, reason)
-
-        if (starts_state := any(slot.pending for slot in active)) and core.is_capturing():
-            raise RuntimeError("take one step before capturing a CUDA graph, or each replay would start anew")
-        states, undo = list(work.states), commit(work, active)
-        try:
-            eager = self._build_buckets(work, slots)
-            # A skipped step must not start any state, so only such a step waits for a flag on a device.
-            if self._run(work, eager, has_new_state=True, waits=starts_state) or not starts_state:
-                return True
-        except Exception:
-            undo()
-            work.states = states  # the ranks may start this step again
-            raise
-        undo()
-        return False
+    def __init__(self, backend: str | None, fallbacks: Fallbacks) -> None:
+        self._backend, self._fallbacks = backend, fallbacks
+        self._layout: tuple[Any, ...] = ([], [], False, None)
+        self._buckets: dict[KernelSpec, Bucket] = {}
+        self._active: list[Bucket] = []  # These have members, and come in an order that no history changes.
+        self._homes: dict[int, Bucket] = {}  # It holds the bucket of each parameter that has one.
+        self._unplaced: set[int] = set()
+        self._usual: dict[tuple[object, ...], Bucket] = {}
+        self._overlap = OverlapCheck()
+        self.eager: dict[int, str] = {}  # These ran eagerly in the latest step, each for its reason.
 
     @property
-    def specs(self) -> set[KernelSpec]:
-        return {spec for spec in self.placements.values() if isinstance(spec, KernelSpec)}
+    def kernels_used(self) -> Collection[KernelSpec]:
+        return self._buckets.keys()
 
-    def _build_buckets(self, work: Work, slots: list[Slot]) -> list[Slot]:
-        """Returns the slots that are left to run eagerly."""
-        by_spec, eager = defaultdict(list), []
-        for slot in slots:
-            spec = self.placements[slot.index]
-            if isinstance(spec, KernelSpec):
-                self._move_counters(slot, spec.device)
-                by_spec[spec].append(slot)
-            elif work.grads[slot.index] is not None:
-                eager.append(slot)
-        self._buckets: list[Bucket | SparseBucket] = [
-            _bucket_class(spec)(spec, self._kernels_of(spec), members, work)
-            for spec, members in by_spec.items()
-        ]
-        self._first_members = [members[0].index for members in by_spec.values()]
-        self._sharded = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket)]
-        self._written_memory = memory.WrittenMemory(span for slot in slots for span in _written_spans(slot))
-        self._eager = {slot.index: self._addresses(work, slot) for slot in eager}
-        planned = {slot.index for members in by_spec.values() for slot in members} | self._eager.keys()
-        self._idle = [index for index in range(len(work.params)) if index not in planned]
-        return eager
+    def step(self, work: Work) -> Flag:
+        """Returns whether the step was skipped."""
+        agreement, found_inf = work.agreement, work.found_inf
+        if found_inf is not None and work.is_decided_alone() and must_skip(found_inf, waits=False):
+            return found_inf
+        eager_elsewhere = agreement.eager_elsewhere or None if agreement else None
+        layout = work.variants(), work.group_sizes, work.grad_scale is not None, eager_elsewhere
+        if layout != self._layout:
+            self._follow(layout)
+        try:
+            grads = work.grads
+            loose = [index for index in self._unplaced if grads[index] is not None] if self._unplaced else []
+            for bucket in self._active:
+                loose += bucket.bind(work)
+            if loose or work.unstarted or self.eager or self._has_overlap(work, ()):
+                return self._place_and_run(work, loose)
+            return self._run(work, (), has_new_state=False, waits=False)
+        finally:
+            for bucket in self._active:
+                bucket.launch.release()
 
-    def _kernels_of(self, spec: KernelSpec) -> RuleKernels:
-        return cast(RuleKernels, self._kernels[spec])
+    def _follow(self, layout: tuple[Any, ...]) -> None:
+        """Keeps the parameters of the leading groups whose flags and sizes have not changed."""
+        (variants, sizes, *rest), (old_variants, old_sizes, *old_rest) = layout, self._layout
+        kept = 0
+        for variant, old_variant, size, old_size in zip(variants, old_variants, sizes, old_sizes):
+            if variant is not old_variant or rest != old_rest:
+                break
+            kept += min(size, old_size)
+            if size != old_size:
+                break
+        if rest != old_rest:
+            self._usual.clear()
+        for index in [index for index in self._homes if index >= kept]:
+            self._evict(index)
+        self._unplaced = {index for index in self._unplaced if index < kept}.union(range(kept, sum(sizes)))
+        self._layout, self.eager = layout, {}
+        self._list_active()
+
+    def _evict(self, index: int) -> None:
+        if bucket := self._homes.pop(index, None):
+            bucket.remove(index)
+            bucket.launch.release()
+            self._unplaced.add(index)
+
+    def _join(self, work: Work, slot: Slot, bucket: Bucket) -> None:
+        bucket.add(slot, len(work.groups))
+        self._homes[slot.index] = bucket
+        self._unplaced.discard(slot.index)
+
+    def _list_active(self) -> None:
+        self._active = [bucket for bucket in self._buckets.values() if bucket.groups]
+        if len(self._active) > 1:  # Their totals are added in this order.
+            self._active.sort(key=lambda bucket: bucket.spec.sort_key)
+
+    def _has_overlap(self, work: Work, eager: Collection[Slot]) -> bool:
+        """Whether a launch shares memory with another, with itself, or with an eager update."""
+        written, read = [], []
+        for bucket in self._active:
+            written.append(bucket.launch.table.written_spans)
+            read.append(bucket.launch.table.read_spans)
+        if eager:
+            eager_written, eager_read = memory.merged(_spans_of(work, eager))
+            written.append(eager_written)
+            read.append(eager_read)
+        return self._overlap.finds_overlap(written, read)
+
+    def _place_and_run(self, work: Work, loose: list[int]) -> Flag:
+        """Takes a step in which some parameters need a bucket or state. An error leaves no new state."""
+        scalar_rows(work, has_new_state=False)
+        if work.unstarted:
+            pairs = enumerate(zip(work.states, work.grads))
+            loose += (
+                index for index, (state, grad) in pairs if grad is not None and id(state) in work.unstarted
+            )
+        indices, states = sorted(set(loose)), list(work.states)
+        for index in indices:
+            self._evict(index)
+        with torch.no_grad():
+            slots = gather(work, self._layout[0], indices, checks_storage=True)
+            starts_state = any([slot.pending for slot in slots])
+            if starts_state and core.is_capturing():
+                raise RuntimeError(
+                    "take one step before capturing a CUDA graph, or each replay would start anew"
+                )
+            undo = commit(work, slots)
+            try:
+                eager = self._place(work, {slot.index: slot for slot in slots})
+                # A skipped step must not start any state, so only such a step waits for a flag on a device.
+                skipped = self._run(work, eager, has_new_state=starts_state, waits=starts_state)
+            except BaseException:
+                undo()
+                work.states = states  # The ranks may start this step again.
+                raise
+            finally:
+                self._list_active()
+                for bucket in self._active:
+                    bucket.end_first_steps()
+        if starts_state and must_skip(skipped):
+            undo()
+        return skipped
+
+    def _place(self, work: Work, slots: dict[int, Slot]) -> list[Slot]:
+        """Gives each slot a bucket if it can, and binds all buckets. Returns the slots that run eagerly."""
+        before, eager, examined = self.eager, dict[int, str](), set[int]()
+
+        def examine(index: int) -> None:
+            examined.add(index)
+            if reason := self._examine(work, slots[index], index in overlapping):
+                eager[index] = reason
+
+        # Those that shared memory in the last step probably still do.
+        suspects = [slot for index, slot in slots.items() if index in before]
+        for slot in suspects:
+            slot.risk = self._checked_risk(work, slot)
+        overlapping = memory.overlapping_owners(_spans_of(work, suspects))
+        for index, slot in slots.items():
+            if index not in before and (bucket := self._usual.get(_kind_of(slot))):
+                self._move_counters(slot, slot.pending or (), bucket.spec.device)
+                self._join(work, slot, bucket)  # If this is the wrong one, its table will say so.
+            else:
+                examine(index)
+        while True:
+            self._list_active()
+            rejected = {
+                index: reason for bucket in self._active for index, reason in bucket.bind(work).items()
+            }
+            if not rejected and self._has_overlap(work, list(map(slots.__getitem__, eager))):
+                spans = [span for bucket in self._active for span in bucket.spans()]
+                overlapping |= memory.overlapping_owners(spans + _spans_of(work, [slots[i] for i in eager]))
+                rejected = dict.fromkeys(overlapping.intersection(self._homes), OVERLAP)
+            if not rejected:
+                break
+            for slot in gather(work, self._layout[0], sorted(rejected.keys() - slots.keys())):
+                slots[slot.index] = slot
+            for index, reason in rejected.items():
+                self._evict(index)
+                if index in examined:
+                    eager[index] = reason
+                else:
+                    examine(index)
+        eager_slots = [slots[index] for index in sorted(eager)]
+        for index in memory.overlapping_owners(_spans_of(work, eager_slots)) if eager else ():
+            eager[index] = slots[index].risk = slots[index].risk or OVERLAP
+        self.eager = eager
+        for index in sorted(eager):
+            if eager[index] not in self._fallbacks.warned:
+                self._fallbacks.report(
+                    f"{type(work.optimizer).__name__}: {work.describe(index)}", eager[index]
+                )
+        return eager_slots
 
     @staticmethod
-    def _move_counters(slot: Slot, device: torch.device) -> None:
+    def _checked_risk(work: Work, slot: Slot) -> str | None:
+        refuse_freed(type(work.optimizer).__name__, (slot.param, slot.grad, *slot.state.values()))
+        return risk_of(work, slot)
+
+    def _examine(self, work: Work, slot: Slot, overlaps: bool) -> str | None:
+        """Raises if it can never be updated. Returns why it runs eagerly, or else gives it a bucket."""
+        slot.risk = self._checked_risk(work, slot) or (OVERLAP if overlaps else None)
+        found = kernels_for(work, slot, self._backend)
+        if isinstance(found, str):
+            return found
+        if slot.index in (self._layout[3] or ()):
+            return _EAGER_ELSEWHERE
+        spec, kernels = found
+        if spec not in self._buckets:
+            self._buckets[spec] = _new_bucket(spec, kernels)
+        bucket = self._buckets[spec]
+        if type(bucket) is Bucket:
+            self._usual[_kind_of(slot)] = bucket
+        self._move_counters(slot, slot.state, spec.device)
+        self._join(work, slot, bucket)
+        return None
+
+    @staticmethod
+    def _move_counters(slot: Slot, keys: Collection[str], device: torch.device) -> None:
         for key in slot.variant.counter_keys:
-            if slot.state[key].device != device:
+            if key in keys and slot.state[key].device != device:
                 slot.state[key] = slot.state[key].to(device)
 
-    def _addresses(self, work: Work, slot: Slot) -> tuple[Any, ...]:
-        return _written_spans(slot), _grad_spans(work, [slot]) if slot.index in self._overlapping else None
-
-    def _are_as_planned(self, work: Work, eager: list[Slot]) -> bool:
-        """Whether these are still where they were, and so still apart from what the buckets touch."""
-        for slot in eager:
-            placement = self._placement(slot, obstacle(work, slot, self._backend))
-            if slot.pending or placement != self.placements[slot.index]:
-                return False
-            if self._addresses(work, slot) != self._eager[slot.index]:
-                return False
-        spans = _grad_spans(work, [slot for slot in eager if slot.index not in self._overlapping])
-        return self._written_memory.avoids([s.start for s in spans], [s.end - s.start for s in spans])
-
-    def next_step(self, variants: list[Variant], work: Work) -> bool:
-        """Takes the step, or returns False with nothing written if the plan no longer fits."""
-        if variants != self._variants or work.group_sizes != self._group_sizes:
-            return False
-        if self._unscales != (work.grad_scale is not None) or work.has_gradient(self._idle):
-            return False
-        if (self._eager_elsewhere or work.agreement) and self._eager_elsewhere != _eager_elsewhere(work):
-            return False
-        if work.unstarted and any(
-            id(s) in work.unstarted for s, g in zip(work.states, work.grads) if g is not None
-        ):
-            return False
-        for bucket in self._buckets:
-            if not bucket.refresh(work, self._written_memory):
-                return False
-        eager = gather(work, variants, self._eager) if self._eager else []
-        if eager and not self._are_as_planned(work, eager):
-            return False
-        if self._unscales:  # gradients are written too, so they must not overlap each other
-            spans = [span for bucket in self._buckets for span in bucket.grad_spans()]
-            if memory.overlapping_owners(spans + _grad_spans(work, eager)):
-                return False
-        self._run(work, eager, has_new_state=False, waits=False)
-        return True
-
-    def _run(self, work: Work, eager: list[Slot], has_new_state: bool, waits: bool) -> bool:
-        """False if the step is known to be skipped. Whatever can refuse it comes before any launch."""
-        if work.agreement is not None:
-            scalar_rows(work, has_new_state)  # a bad hyperparameter must be found before the roll call
-            by_own_need = [slot.index for slot in eager if self.placements[slot.index] != _EAGER_ELSEWHERE]
-            announce(work, work.agreement, eager, by_own_need)
-        if work.rule.totals or work.agreement is not None:
-            take_totals(work, lambda name: self._parts(work, name, eager, has_new_state))
+    def _run(self, work: Work, eager: Sequence[Slot], has_new_state: bool, waits: bool) -> Flag:
+        """Whatever can refuse the step comes before any launch."""
+        agreement, found_inf = work.agreement, work.found_inf
+        if agreement is not None:
+            scalar_rows(work, has_new_state)  # A bad hyperparameter must be found before the roll call.
+            announce(work, agreement, eager, [i for i, why in self.eager.items() if why != _EAGER_ELSEWHERE])
+        if work.rule.totals or agreement is not None:
+            found_inf = take_totals(work, lambda name: self._parts(work, name, eager, has_new_state))
         scalars = scalar_rows(work, has_new_state)
-        if work.found_inf is not None and work.must_skip(waits or bool(eager)):
-            for bucket in self._buckets:
-                bucket.release()
-            return False
+        if found_inf is not None and must_skip(found_inf, waits or bool(eager)):
+            return found_inf
         if eager:
-            with torch.no_grad():
-                update_slots(work, eager)
-        found_inf = work.found_inf if isinstance(work.found_inf, Tensor) else None
-        staged = self._run_across_ranks(None, scalars, found_inf) if self._sharded else {}
-        for bucket in self._buckets:
-            if isinstance(bucket, ShardedBucket):
-                bucket.launch(scalars, found_inf, has_run=bucket in staged)
+            update_slots(work, eager)
+        self._launch(0, scalars, found_inf if isinstance(found_inf, Tensor) else None, joins_shards=True)
+        return found_inf
+
+    def _launch(self, number: int, scalars: list[Any], found_inf: Tensor | None, joins_shards: bool) -> None:
+        """Runs one kernel of each bucket. Those that reduce over shards share a collective at each stage."""
+        staged = []
+        for bucket in self._active:
+            if not bucket.launch.table.written:
+                continue
+            if joins_shards and bucket.spec.shards and (sharded := bucket.in_stages(number)):
+                staged.append(sharded)
             else:
-                bucket.launch(scalars, found_inf)
-        return True
-
-    def _run_across_ranks(
-        self, total: str | None, scalars: list[Any], found_inf: Tensor | None
-    ) -> dict[Any, Sharded]:
-        """Runs the kernels that reduce over shards, with one collective for each stage of them all."""
-        staged = {bucket: launch for bucket in self._sharded if (launch := bucket.in_stages(total))}
+                bucket.launch.run(scalars, found_inf, number)
         if staged:
-            run_together(list(staged.values()), scalars, found_inf)
-        return staged
+            run_together(staged, scalars, found_inf)
 
-    def _parts(self, work: Work, name: str, eager: list[Slot], has_new_state: bool) -> list[Part]:
-        scalars = scalar_rows(work, has_new_state)
-        is_whole = not is_additive(name)
-        staged = self._run_across_ranks(name, scalars, None) if self._sharded and is_whole else {}
-        parts = [
-            staged[bucket].launcher.sum_of_results() if bucket in staged else bucket.total(name, scalars)
-            for bucket in self._buckets
-        ]
-        if work.agreement is not None:
-            parts = [share_of(work, index, part, is_whole) for index, part in zip(self._first_members, parts)]
-        if eager:
-            with torch.no_grad():
-                parts += total_of_slots(work, eager, name)
-        return parts
+    def _parts(self, work: Work, name: str, eager: Sequence[Slot], has_new_state: bool) -> list[Part]:
+        number, is_whole = 1 + list(work.rule.totals).index(name), not is_additive(name)
+        self._launch(number, scalar_rows(work, has_new_state), None, joins_shards=is_whole)
+        parts = []
+        for bucket in self._active:
+            if bucket.launch.table.written:
+                part = bucket.launch.launcher(number).sum_of_results()
+                parts.append(
+                    part if work.agreement is None else share_of(work, min(bucket.groups), part, is_whole)
+                )
+        return [*parts, *total_of_slots(work, eager, name)] if eager else parts
+
+
+def _new_bucket(spec: KernelSpec, kernels: Sequence[Kernel]) -> Bucket:
+    return (SparseBucket if spec.is_sparse else Bucket if spec.shards is None else ShardedBucket)(
+        spec, kernels
+    )

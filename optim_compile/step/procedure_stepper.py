@@ -1,22 +1,21 @@
-"""`step` for an algorithm that is more than a rule: Python around matrix products and kernels."""
+"""Steps an algorithm that is more than a rule: Python around matrix products and kernels."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_compile.frontend import zero
-from optim_compile.frontend.ema import refuse_step_on_average
-from optim_compile.frontend.optimizer import Closure, ManagedStep, loss_of, opaque_step
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
 from optim_compile.rules.rule import FLOAT16
-from optim_compile.runtime.addresses import refuse_freed_in
-from optim_compile.runtime.lists import EagerLists, KernelLists, Lists
+from optim_compile.runtime.checks import refuse_freed_in
+from optim_compile.runtime.lists import Columns, EagerLists, Function, KernelLists, Lists, row_obstacle
 
-from . import preflight, unfused
-from .kernel_path import Options
-from .stepper import Runtime
+from . import unfused
+from .blank_averages import states_of
+from .stepper import Closure, CompileSettings, Stepper, loss_of
 
 
 class Procedure(Protocol):
@@ -28,64 +27,61 @@ class Procedure(Protocol):
     def step(self, optimizer: Optimizer, lists: Lists, closure: Closure | None) -> Any: ...
 
 
-class ProcedureRuntime(Runtime):
-    def __init__(self, optimizer: "ProcedureStep", options: Options) -> None:
-        super().__init__(optimizer)
-        self.procedure = optimizer.procedure()
-        self.kernels = KernelLists(type(optimizer).__name__, options)
+class _FirstWrite(Exception):
+    pass
 
 
-def _signature(self: Optimizer, closure: Closure | None = None) -> Any: ...
+class _StoppingLists:
+    """Ends a procedure's step at its first write. It has checked everything by then."""
+
+    def apply(self, function: Function, columns: Columns, scalars: Sequence[object] = ()) -> NoReturn:
+        raise _FirstWrite
 
 
-class ProcedureStep(ManagedStep):
-    procedure: ClassVar[type[Procedure]]
-    _runtime: ProcedureRuntime
+class ProcedureStepper(Stepper):
+    def __init__(self, optimizer: Optimizer, settings: CompileSettings | None, procedure: Procedure) -> None:
+        super().__init__(optimizer, settings)
+        self.procedure, self._kernels = procedure, KernelLists(self.name, self.backend, self.fallbacks)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._runs_hooks = cls._keeps_step_of(ProcedureStep)
-        if cls._runs_hooks:
-            cls._adopt_step(opaque_step, _signature)
-
-    def _make_runtime(self) -> ProcedureRuntime:
-        return ProcedureRuntime(self, self._compile_options or Options())
-
-    def _run_step(self, compiled: bool, /, closure: Closure | None = None) -> Any:
-        runtime = self._runtime
-        lists = runtime.kernels if self._uses_kernels(compiled) else EagerLists()
-        refuse_step_on_average(self)
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:  # type: ignore[override]
+        uses_kernels = self.uses_kernels(optimizer, is_compiled)
+        lists = self._kernels if uses_kernels else EagerLists()
+        self.refuse_step_on_average()
         if self.procedure.searches:
-            zero.stop_watching(self)
-            if lists is runtime.kernels:
-                refuse_freed_in(self, gradients=False)  # The closure makes new gradients.
-            return unfused.averaged(self, lambda: runtime.procedure.step(self, lists, closure))
+            if uses_kernels:
+                refuse_freed_in(optimizer, gradients=False)  # The closure makes new gradients.
+            return unfused.averaged(self, optimizer, lambda: self.procedure.step(optimizer, lists, closure))
         loss = loss_of(closure)
         # Without options, the first launch of a group checks all its tensors before anything uses them.
-        reads_first = len(self.param_groups) > 1 or self._step_options is not NO_OPTIONS
-        check_storage = partial(refuse_freed_in, self) if reads_first and lists is runtime.kernels else None
-        with unfused.Admission(self, self._check_step, check_storage, gathers=True) as admission:
+        reads_first = len(optimizer.param_groups) > 1 or self.options is not NO_OPTIONS
+        check_storage = partial(refuse_freed_in, optimizer) if reads_first and uses_kernels else None
+        check = partial(self._check_step, optimizer)
+        with unfused.Admission(self, optimizer, check, check_storage, gathers=True) as admission:
             if admission.admits_gradients():
-                unfused.averaged(self, lambda: runtime.procedure.step(self, lists, None))
+                unfused.averaged(self, optimizer, lambda: self.procedure.step(optimizer, lists, None))
         return loss
 
-    def _take_buffers(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def _check_step(self, optimizer: Optimizer) -> None:
+        """Raises now what the step would raise, so that the other ranks can be told in time."""
+        with suppress(_FirstWrite):
+            self.procedure.step(optimizer, _StoppingLists(), None)
+        for param, state in states_of(optimizer) if self.fallbacks.strict else ():
+            buffers = (x for x in (state or {}).values() if isinstance(x, Tensor) and x.shape == param.shape)
+            if param.grad is not None and (
+                reason := row_obstacle([param, param.grad, *buffers], self.backend)
+            ):
+                self.fallbacks.report(f"{self.name}: a tensor of the step", reason)
+
+    def check_options(self, options: StepOptions) -> None:
+        super().check_options(options)
+        if options.needs_norm and self.procedure.searches:
+            raise ValueError(
+                f"{self.name} searches along its gradients, so it can neither clip nor skip them"
+            )
+        if options.process_group is not None and self.procedure.searches:
+            raise ValueError(f"{self.name} searches on one rank alone, so it cannot take `process_group`")
+
+    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         if not self.procedure.searches or param.dtype not in FLOAT16:
             return {}
         return {key: state.pop(key) for key in list(state)}  # LBFGS keeps those in float32.
-
-    def _check_step(self, is_first: bool) -> None:
-        if is_first:
-            preflight.require_kernels(self, self._compile_options)
-        preflight.run_checks(lambda lists: self._runtime.procedure.step(self, lists, None))
-        preflight.require_layouts(self, self._compile_options)
-
-    @classmethod
-    def _refuse(cls, options: StepOptions) -> None:
-        super()._refuse(options)
-        if options.needs_norm and cls.procedure.searches:
-            raise ValueError(
-                f"{cls.__name__} searches along its gradients, so it can neither clip nor skip them"
-            )
-        if options.process_group is not None and cls.procedure.searches:
-            raise ValueError(f"{cls.__name__} searches on one rank alone, so it cannot take `process_group`")

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-Flag = Tensor | int | None
+from optim_compile.ranks.agreement import Flag
+from optim_compile.rules.options import StepOptions
+
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def dtype_and_device(optimizer: Any, name: str) -> tuple[torch.dtype, torch.device]:
+def dtype_and_device(optimizer: Optimizer, name: str) -> tuple[torch.dtype, torch.device]:
     """Those of the first parameter decide, as for `clip_grad_norm_`."""
     for group in optimizer.param_groups:
         for param in group["params"]:
@@ -19,21 +22,23 @@ def dtype_and_device(optimizer: Any, name: str) -> tuple[torch.dtype, torch.devi
     return torch.float32 if name == "grad_norm" else torch.int64, torch.device("cpu")
 
 
-def count_of_skips(optimizer: Any, count: int) -> Tensor:
+def count_of_skips(optimizer: Optimizer, count: int) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(count, device=dtype_and_device(optimizer, "skipped_steps")[1])
 
 
-def record_norm(optimizer: Any, norm: float | Tensor, found_inf: Flag) -> Flag:
+def record_norm(optimizer: Any, options: StepOptions, norm: float | Tensor, found_inf: Flag) -> Flag:
     """Returns whether to skip the step, as a tensor if the norm is one. `found_inf` is GradScaler's."""
     dtype, device = dtype_and_device(optimizer, "grad_norm")
     if isinstance(norm, Tensor):
         optimizer.grad_norm = norm.to(device, dtype)
+    elif device.type == "cpu":
+        optimizer.grad_norm = torch.tensor(norm, dtype=dtype, device=device)
     else:
         # A fill makes no host wait for a card, but it refuses a number that is too large.
         fitting = math.inf if dtype is torch.float32 and norm > _FLOAT32_MAX else norm
         optimizer.grad_norm = torch.full((), fitting, dtype=dtype, device=device)
-    if not optimizer._step_options.skip_nonfinite:
+    if not options.skip_nonfinite:
         return found_inf
     if not isinstance(norm, Tensor):
         if skips := bool(found_inf) or not math.isfinite(norm):

@@ -1,64 +1,128 @@
-"""Takes the step of an optimizer with a rule, on either path."""
+"""Takes the step of an optimizer with a rule, in kernels or eagerly."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from optim_compile.frontend.ema import refuse_step_on_average
+from torch import Tensor
+from torch.optim import Optimizer
+
 from optim_compile.ranks.agreement import Needs, agreement_for
-from optim_compile.ranks.team import may_have_ranks
-from optim_compile.rules.options import StepOptions
-from optim_compile.rules.rule import Rule
+from optim_compile.rules.new_state import convert_buffer, late_state
+from optim_compile.rules.options import NO_OPTIONS, StepOptions
+from optim_compile.rules.rule import Buffer, Rule
 from optim_compile.rules.transforms import composed, shared_scalars
 
-from . import blank_averages
-from .eager.path import EagerEngine
+from .blank_averages import states_of
+from .eager.path import EagerPath
 from .eager.reductions import reduces_tensors
-from .kernel_path import Engine, Options
-from .stepper import Runtime
+from .plan import Plan
+from .stepper import Closure, CompileSettings, Stepper, loss_of
 from .totals import advance_clocks
 from .work import Work
 
 
-class RuleRuntime(Runtime):
-    def __init__(self, optimizer: object, rule: Rule, options: Options, step_options: StepOptions) -> None:
-        super().__init__(optimizer)
-        self._plain_rule = rule
-        self.engine, self._eager = Engine(options), EagerEngine()
-        self.unstarted: dict[int, Any] = {}  # see `Work.unstarted`
-        self._reduces = True  # until a trial shows that it does not
-        self.configure(step_options)
+class RuleStepper(Stepper):
+    rule: Rule
 
-    def configure(self, options: StepOptions) -> None:
-        self.rule = composed(self._plain_rule, replace(options, process_group=None))
-        self.readings = options.readings  # here, so that Dynamo guards none of the numbers
-        self._shared = dict.fromkeys(self.rule.totals, 0.0) | shared_scalars(options)
+    def __init__(self, optimizer: Optimizer, settings: CompileSettings | None, rule: Rule) -> None:
+        super().__init__(optimizer, settings)
+        self.plain_rule = rule.for_new_optimizer()
+        self.plan, self._eager = Plan(self.backend, self.fallbacks), EagerPath()
+        self.unstarted: dict[int, Any] = {}  # See `Work.unstarted`.
+        self._reduces = True  # It stays so until a trial shows otherwise.
+        self.configure(NO_OPTIONS)
 
-    def work(self, optimizer: Any) -> Work:
-        return Work.of(optimizer, self.rule, dict(self._shared), self.unstarted)
+    def hand_over(self, successor: Stepper) -> None:
+        if isinstance(successor, RuleStepper):
+            successor.unstarted = self.unstarted
+        else:
+            for state in self.unstarted.values():  # Any other step would take it for state that has begun.
+                state.clear()
 
-    def step(self, work: Work, uses_kernels: bool) -> None:
-        optimizer: Any = work.optimizer
-        is_dummy = work.rule.finish and blank_averages.before_step(optimizer, zip(work.params, work.states))
-        if may_have_ranks(optimizer):
+    def work(self, optimizer: Optimizer, uses_kernels: bool = False) -> Work:
+        return Work.of(optimizer, self.rule, self.options, dict(self._shared), self.unstarted, uses_kernels)
+
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:  # type: ignore[override]
+        loss = None if closure is None else loss_of(closure)
+        uses_kernels = self.uses_kernels(optimizer, is_compiled)
+        self.update(self.work(optimizer, uses_kernels), uses_kernels)
+        return loss
+
+    def update(self, work: Work, uses_kernels: bool) -> None:
+        optimizer = work.optimizer
+        is_dummy = work.rule.finish and self.start_averages(optimizer, zip(work.params, work.states))
+        if self.team.may_have_ranks():
+            needs = self._needs(work)
             work.agreement = agreement_for(
-                optimizer, self._needs(work), work.owners, work.grads, work.found_inf
+                self.team, self.name, needs, work.owners, work.grads, work.found_inf
             )
         if work.agreement is None:
             self._attempt(work, uses_kernels)
         else:
             work.agreement.run(lambda: self._attempt(work, uses_kernels))
         if is_dummy:
-            blank_averages.after_dummy_step(optimizer)
+            self.make_averages_blank(optimizer)
 
     def _needs(self, work: Work) -> Needs:
         # The step itself will meet a bad hyperparameter again, at a point where it can tell the other ranks.
         with suppress(Exception):
-            self._reduces = reduces_tensors(work, self._plain_rule)
+            self._reduces = reduces_tensors(work, self.plain_rule)
         return Needs(len(work.rule.totals), self._reduces)
 
     def _attempt(self, work: Work, uses_kernels: bool) -> None:
-        refuse_step_on_average(work.optimizer)
-        (self.engine if uses_kernels else self._eager).step(work)
+        if self.shows_average:
+            self.refuse_step_on_average()
+        skipped = self.plan.step(work) if uses_kernels else self._eager.step(work)
         if work.rule.clock:
-            advance_clocks(work)
+            advance_clocks(work, skipped)
+
+    def check_options(self, options: StepOptions) -> None:
+        """A rule takes them all."""
+
+    def configure(self, options: StepOptions) -> None:
+        super().configure(options)
+        self.rule = composed(self.plain_rule, options)
+        self._shared = dict.fromkeys(self.rule.totals, 0.0) | shared_scalars(options)
+
+    @property
+    def spans_ranks(self) -> bool:
+        return super().spans_ranks or bool(self.rule.totals)
+
+    def _buffers_in(self, state: dict[str, Any]) -> list[Buffer]:
+        buffers = (item for item in self.rule.state if isinstance(item, Buffer))
+        return [item for item in buffers if isinstance(state.get(item.key), Tensor)]
+
+    def conform_state(self, optimizer: Optimizer) -> None:
+        for param, state in states_of(optimizer):
+            for item in self._buffers_in(state or {}):
+                state[item.key] = convert_buffer(item, state, param.dtype)
+
+    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        own = [item for item in self._buffers_in(state) if item.has_own_dtype(param)]
+        buffers = {item.key: convert_buffer(item, state, param.dtype) for item in own}
+        for key in buffers:
+            del state[key]
+        return buffers
+
+    def after_loading(self, optimizer: Optimizer) -> None:
+        super().after_loading(optimizer)
+        self.unstarted.clear()
+
+    def reserve_state(self, optimizer: Optimizer) -> None:
+        super().reserve_state(optimizer)
+        members = ((group, param) for group in optimizer.param_groups for param in group["params"])
+        for position, (group, param) in enumerate(members):
+            if param.requires_grad and (state := optimizer.state.get(param)):
+                state.update(late_state(self.rule, group, param, position, state))
+
+    @property
+    def kernel_count(self) -> int:
+        return len(self.plan.kernels_used)
+
+    @property
+    def eager_parameters(self) -> dict[int, str]:
+        return self.plan.eager
+
+    @property
+    def eager_reason(self) -> None:
+        return None

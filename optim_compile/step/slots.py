@@ -1,4 +1,4 @@
-"""Pairs each parameter with its gradient and state, and refuses a bad step before anything is written."""
+"""Pairs a parameter with its gradient and state, and refuses a bad update before anything is written."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optim_compile.adapters.distributed import local
 from optim_compile.rules.new_state import converted_state, initial_state, late_state
 from optim_compile.rules.precision import variant_for
 from optim_compile.rules.rule import FLOAT16, Variant
+from optim_compile.runtime.checks import refuse_freed
+from optim_compile.runtime.eligibility import LAZY_VIEW
 
 from .work import Work
-
-LAZY_VIEW = "it, its gradient or its state is a conjugate or negative view"
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +27,8 @@ class Slot:
     state: dict[str, Any]
     is_new: bool
     pending: dict[str, Tensor] | None = None  # what `state` holds that the optimizer does not yet
-    # Why only running it can tell whether eager accepts this update.
-    doubt: str | None = None
+    # Why torch may refuse this update. It then runs eagerly, first and alone, and can be undone.
+    risk: str | None = None
 
     def written(self) -> list[Tensor]:
         return [self.param, *(self.state[key] for key in self.variant.state_keys)]
@@ -63,54 +64,67 @@ def _check_kind(work: Work, slot: Slot) -> None:
     raise RuntimeError(f"{type(work.optimizer).__name__} {problem} ({work.describe(slot.index)})")
 
 
-def check(work: Work, slot: Slot) -> None:
-    """Raises on what can never work, and notes on the slot what might not."""
-    param, grad, state = slot.param, slot.grad, slot.state
-    shape, dtype, device = param.shape, param.dtype, param.device
-    _check_kind(work, slot)
-    if grad.shape != shape or grad.dtype is not dtype or grad.device != device:
-        slot.doubt = "its gradient differs from it in shape, dtype or device"
-    elif not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2:
-        slot.doubt = f"it is {dtype}"
-    elif not param.is_contiguous() and is_expanded(param):
-        slot.doubt = "it is an expanded view"
-    elif param.is_neg() or (dtype.is_complex and (param.is_conj() or grad.is_conj())):
-        slot.doubt = LAZY_VIEW
-    if slot.pending is not None and len(slot.pending) == len(state):
-        return
+def _check_state(work: Work, slot: Slot) -> None:
     for key in slot.variant.counter_keys:
-        counter = state.get(key)
+        counter = slot.state.get(key)
         if not isinstance(counter, Tensor) or counter.numel() != 1:
             raise _refuse_state(work, slot, key, "a tensor of one element")
     for item in slot.variant.buffers:
-        key, wanted, kept_as = item.key, item.shape_for(param), item.dtype_for(dtype)
-        buffer = state.get(key)
+        buffer, wanted = slot.state.get(item.key), item.shape_for(slot.param)
         if not isinstance(buffer, Tensor) or buffer.shape != wanted:
             whose = "the parameter's shape," if item.per == "element" else "shape"
-            raise _refuse_state(work, slot, key, f"a tensor of {whose} {tuple(wanted)}")
+            raise _refuse_state(work, slot, item.key, f"a tensor of {whose} {tuple(wanted)}")
+
+
+def _risk_in_state(slot: Slot) -> str | None:
+    dtype, device = slot.param.dtype, slot.param.device
+    for item in slot.variant.buffers:
+        key, buffer, kept_as = item.key, slot.state[item.key], item.dtype_for(dtype)
         if buffer.dtype is not kept_as or buffer.device != device:
-            slot.doubt = f"its state {key!r} is {buffer.dtype} on {buffer.device}, not {kept_as} on {device}"
-        elif buffer.is_sparse:
-            if not grad.is_sparse:
-                slot.doubt = f"its state {key!r} is sparse and its gradient is not"
-        elif not buffer.is_contiguous() and is_expanded(buffer):
-            slot.doubt = f"its state {key!r} is an expanded view"
-        elif buffer.is_neg() or (dtype.is_complex and buffer.is_conj()):
-            slot.doubt = LAZY_VIEW
+            return f"its state {key!r} is {buffer.dtype} on {buffer.device}, not {kept_as} on {device}"
+        if buffer.is_sparse and not slot.grad.is_sparse:
+            return f"its state {key!r} is sparse and its gradient is not"
+        if is_expanded(buffer):
+            return f"its state {key!r} is an expanded view"
+        if buffer.is_neg() or buffer.is_conj():
+            return LAZY_VIEW
+    if not slot.param.is_meta and any([slot.state[key].is_meta for key in slot.variant.counter_keys]):
+        return "a counter in its state is on the meta device"
+    return None
+
+
+def risk_of(work: Work, slot: Slot) -> str | None:
+    """Raises if the update can never work. Otherwise it returns why it might not, or None."""
+    param, grad, dtype = slot.param, slot.grad, slot.param.dtype
+    _check_kind(work, slot)
+    _check_state(work, slot)
+    if grad.shape != param.shape or grad.dtype is not dtype or grad.device != param.device:
+        return "its gradient differs from it in shape, dtype or device"
+    if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2:
+        return f"it is {dtype}"
+    if is_expanded(param):
+        return "it is an expanded view"
+    if param.is_neg() or (dtype.is_complex and (param.is_conj() or grad.is_conj())):
+        return LAZY_VIEW
+    if not torch.is_inference_mode_enabled() and any([local(x).is_inference() for x in slot.written()]):
+        return "it or its state is an inference tensor"
+    return _risk_in_state(slot)
 
 
 def is_expanded(tensor: Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.numel() == 0:
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or tensor.numel() == 0:
         return False
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _slot(work: Work, index: int, group_index: int, variant: Variant) -> Slot:
+def _slot(work: Work, index: int, group_index: int, variant: Variant, checks_storage: bool) -> Slot:
     param, grad, own = work.params[index], work.grads[index], work.states[index]
     rule, group, state = variant.rule, work.groups[group_index], own or {}
     is_new = bool(variant.founding_keys) and (lacks_state(variant, own) or id(own) in work.unstarted)
     pending = initial_state(rule, group, work.optimizer.defaults, param, grad) if is_new else {}
     if rule.can_adopt_state or param.dtype in FLOAT16:
+        if checks_storage:  # State may start from the parameter, or from other state.
+            refuse_freed(type(work.optimizer).__name__, (param, *state.values()))
         pending = (
             converted_state(rule, group, param, state)
             | late_state(rule, group, param, index, state)
@@ -128,8 +142,10 @@ def _slot(work: Work, index: int, group_index: int, variant: Variant) -> Slot:
     )
 
 
-def gather(work: Work, variants: list[Variant], indices: Iterable[int] | None = None) -> list[Slot]:
-    """A checked slot for each parameter with a gradient. New state waits for `commit`."""
+def gather(
+    work: Work, variants: list[Variant], indices: Iterable[int] | None = None, checks_storage: bool = False
+) -> list[Slot]:
+    """A slot for each parameter with a gradient. New state waits for `commit`."""
     slots: list[Slot] = []
     started: dict[int, dict[str, Any]] = {}
     groups = work.group_indices()
@@ -140,9 +156,8 @@ def gather(work: Work, variants: list[Variant], indices: Iterable[int] | None = 
         variant = variant_for(variants[group], param, work.states[index])
         if id(param) in started:  # a parameter that is listed twice starts once
             slot = Slot(index, group, variant, param, grad, started[id(param)], is_new=False)
-        elif (slot := _slot(work, index, group, variant)).pending:
+        elif (slot := _slot(work, index, group, variant, checks_storage)).pending:
             started[id(param)] = slot.state
-        check(work, slot)
         slots.append(slot)
     return slots
 

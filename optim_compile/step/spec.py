@@ -1,5 +1,6 @@
 """A rule's variant with the dtypes of one launch, and its program."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,9 +17,11 @@ from optim_compile.rules.rule import Variant
 from optim_compile.rules.scalars import Scalar, is_number
 from optim_compile.rules.state import store
 from optim_compile.runtime.backend import Kernel
+from optim_compile.runtime.eligibility import ANY_DIMS, Column, Extent, Order, Signature
 from optim_compile.runtime.kernels import load_kernel, load_traced_kernel
 
 GRAD_POSITION = 0
+_EXTENTS = {"element": Extent.ELEMENTS, "row": Extent.ROWS, "column": Extent.COLUMNS}
 _KINDS = {"element": Kind.ELEMENTS, "row": Kind.ROWS, "column": Kind.COLUMNS}
 
 
@@ -47,6 +50,39 @@ class KernelSpec(NamedTuple):
             *(Input(item.key, _KINDS[item.per], item.dtype_for(dtype).to_real()) for item in variant.buffers),
             *(Input(name, Kind.SCALAR) for name in (*variant.rule.scalar_names, "is_new", "grad_scale")),
         ]
+
+    def signature(self, kernels: Sequence[Kernel], is_gathered: bool = False) -> Signature:
+        """The columns come from the step's gradients, parameters and states, or each from its own list."""
+        variant, rule, real = self.variant, self.variant.rule, self.dtype.to_real()
+        columns = [
+            Column(Extent.ANY_SHAPE if self.is_sparse else Extent.ELEMENTS, real, self.unscales, 0),
+            Column(Extent.ELEMENTS, real, True, 1),
+        ]
+        for key, dtype in zip(variant.counter_keys, self.counter_dtypes):
+            columns.append(Column(Extent.COUNTER, dtype, True, 2, key))
+        for item in variant.buffers:
+            columns.append(
+                Column(_EXTENTS[item.per], item.dtype_for(self.dtype).to_real(), True, 2, item.key)
+            )
+        order = Order.DENSE
+        if self.is_sparse:  # These two hold the sorted indices, and the entry that belongs to each.
+            columns, order = columns + [Column(Extent.ANY_SHAPE, torch.int64, False, 0)] * 2, Order.CONTIGUOUS
+        if is_gathered:
+            columns = [column._replace(source=at, key=None) for at, column in enumerate(columns)]
+        if any([kernel.manifest["uses_axes"] for kernel in kernels]):
+            order = Order.CHANNELS_LAST if self.is_channels_last else Order.MATRICES
+        dims = (
+            range(2) if variant.flags.get("is_vector") else ANY_DIMS[2 * variant.flags.get("is_matrix", 0) :]
+        )
+        shares_kernel = rule.takes_complex and not rule.tells_complex_from_real and not self.is_sparse
+        is_complex = self.dtype.is_complex
+        return Signature(
+            tuple(columns), self.device, order, dims, not is_complex, is_complex or shares_kernel
+        )
+
+    @property
+    def sort_key(self) -> str:
+        return repr((self.variant.rule.name, self.variant.flags, self[1:]))
 
     @property
     def title(self) -> str:
@@ -95,9 +131,7 @@ class KernelSpec(NamedTuple):
 
     @core.never_traced
     def lower(self) -> Program:
-        from optim_compile.lowerings.ir.tracing import (
-            lower_update,  # imports Inductor, which a warm start does without
-        )
+        from optim_compile.lowerings.ir.tracing import lower_update
 
         with rewound() as watch:
             program = lower_update(lambda tensors: self._run(tensors, watch), self.inputs())
@@ -110,21 +144,9 @@ class KernelSpec(NamedTuple):
         return replace(program, is_channels_last=self.is_channels_last)
 
 
-class RuleKernels(NamedTuple):
-    """They all read one pointer table."""
-
-    update: Kernel
-    totals: dict[str, Kernel]
-
-    def obstacle(self, param: Tensor) -> str | None:
-        return next(
-            filter(None, (kernel.obstacle(param) for kernel in (self.update, *self.totals.values()))), None
-        )
-
-
-def load_kernels(spec: KernelSpec) -> RuleKernels | str:
-    """Or the reason that there are none."""
-    kernels, rule = {}, spec.variant.rule
+def load_kernels(spec: KernelSpec) -> list[Kernel] | str:
+    """The update and then each total, or the reason that there are none. They all read one table."""
+    kernels, rule = [], spec.variant.rule
     for name in (None, *rule.totals):
         source = spec._replace(total=name, shards=None)
         if rule.name:
@@ -135,5 +157,5 @@ def load_kernels(spec: KernelSpec) -> RuleKernels | str:
             kernel = rule.kernels[source] = load_traced_kernel(source, spec.backend, spec.device)
         if isinstance(kernel, str):
             return kernel
-        kernels[name] = kernel
-    return RuleKernels(kernels.pop(None), kernels)  # type: ignore[arg-type]
+        kernels.append(kernel)
+    return kernels

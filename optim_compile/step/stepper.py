@@ -1,34 +1,165 @@
-"""How a graph finds its optimizer again."""
+"""The object that owns an optimizer's step. Each kind of step has a subclass."""
 
+from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_compile.adapters.tracing import is_faking
+from optim_compile.ranks.team import Team
+from optim_compile.rules.options import NO_OPTIONS, StepOptions
+from optim_compile.rules.rule import Rule
+from optim_compile.runtime.fallbacks import Fallbacks
+
+from . import blank_averages
+
+Closure = Callable[[], Any]
 
 _optimizers: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 _numbers = count()
 
 
-def new_handle(optimizer: object) -> Tensor:
-    """A tensor, because a graph with a number baked in would serve one optimizer only."""
-    number = next(_numbers)
-    _optimizers[number] = optimizer
-    with torch.inference_mode(False):
-        return torch.tensor(number, device="cpu")
-
-
-class Runtime:
-    """What an optimizer carries besides its state."""
-
-    def __init__(self, optimizer: object) -> None:
-        self.handle = new_handle(optimizer)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Some classes save all their attributes, but each copy makes its own runtime."""
-        return type(None), ()
-
-
 def optimizer_of(handle: Tensor) -> Any:
     return _optimizers[int(handle)]
+
+
+def _new_handle(optimizer: Optimizer) -> Tensor:
+    """A graph finds its optimizer by this. With a number baked in, it would serve one optimizer only."""
+    number = next(_numbers)
+    _optimizers[number] = optimizer
+    if not torch.is_inference_mode_enabled():
+        return torch.full((), number, device="cpu")
+    with torch.inference_mode(False):
+        return torch.full((), number, device="cpu")
+
+
+def loss_of(closure: Closure | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+class CompileSettings(NamedTuple):
+    """The arguments of `compile` that are not options of the step."""
+
+    strict: bool = False
+    backend: str | None = None
+
+
+class Stepper:
+    """An optimizer keeps one as `_stepper`. It holds no state that a checkpoint would need.
+
+    It has no reference to its optimizer, so that dropping the optimizer frees the state at once.
+    """
+
+    rule: Rule | None = None  # This includes what the options add.
+
+    def __init__(self, optimizer: Optimizer, settings: CompileSettings | None) -> None:
+        """`settings` are None unless the optimizer has been compiled."""
+        self.name, self.settings = type(optimizer).__name__, settings
+        self.is_compiled = settings is not None
+        strict, self.backend = settings or CompileSettings()
+        self.fallbacks, self.handle, self.team = Fallbacks(strict), _new_handle(optimizer), Team()
+        self.options, self.readings = NO_OPTIONS, NO_OPTIONS.readings
+        self.shows_average = self.has_blank_averages = False
+        self.runs_hooks = True  # It is False if another `step` calls ours, as torch runs them around that.
+        self.is_current: Callable[[Optimizer], bool] | None = None  # False once a patch changes the step.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some classes save all their attributes, but each copy makes its own stepper."""
+        return type(None), ()
+
+    def take_over(self, earlier: "Stepper") -> None:
+        """Continues the work of the optimizer's last stepper, which then is not used again."""
+        self.team, self.shows_average = earlier.team, earlier.shows_average
+        self.has_blank_averages = earlier.has_blank_averages
+        self.configure(earlier.options)
+        earlier.hand_over(self)
+
+    def hand_over(self, successor: "Stepper") -> None:
+        pass
+
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes one step, without the hooks."""
+        raise NotImplementedError
+
+    def uses_kernels(self, optimizer: Optimizer, is_compiled: bool) -> bool:
+        for group in () if is_compiled else optimizer.param_groups:
+            is_compiled = is_compiled or group.get("fused")
+        return bool(is_compiled) and not optimizer.defaults.get("differentiable") and not is_faking()
+
+    def refuse_step_on_average(self) -> None:
+        if self.shows_average:
+            raise RuntimeError("step() inside `ema_weights` would be undone when the block ends")
+
+    def check_options(self, options: StepOptions) -> None:
+        """Raises for an option that this kind of step cannot honour."""
+        if options.changes_storage:
+            raise ValueError(
+                f"{self.name} has no rule, so it cannot take `state_dtype` or `stochastic_rounding`"
+            )
+
+    def configure(self, options: StepOptions) -> None:
+        # The names of the readings are kept apart, so that Dynamo guards none of the options' numbers.
+        self.options, self.readings, self.team.process_group = (
+            options,
+            options.readings,
+            options.process_group,
+        )
+
+    @property
+    def spans_ranks(self) -> bool:
+        """Whether it needs the parameters that other ranks step."""
+        return self.options.spans_parameters
+
+    def conform_state(self, optimizer: Optimizer) -> None:
+        """Converts state to the dtypes that the options ask for."""
+
+    def reserve_state(self, optimizer: Optimizer) -> None:
+        """Adds what the options keep to state that exists, so that a checkpoint has a place to load it."""
+        if self.options.ema_decay is not None:
+            blank_averages.reserve_averages(optimizer)
+        self.look_for_blanks(optimizer)
+
+    def after_loading(self, optimizer: Optimizer) -> None:
+        """Follows state that has been loaded or copied."""
+        self.look_for_blanks(optimizer)
+
+    def look_for_blanks(self, optimizer: Optimizer) -> None:
+        self.has_blank_averages = self.options.ema_decay is not None and blank_averages.has_blanks(optimizer)
+
+    def start_averages(self, optimizer: Optimizer, states: blank_averages.States) -> bool:
+        """Fills in blank averages. Returns whether this is a dummy step, which must leave them blank."""
+        if self.has_blank_averages:
+            self.has_blank_averages = not blank_averages.start_blanks(states)
+        return blank_averages.is_dummy_step(optimizer)
+
+    def make_averages_blank(self, optimizer: Optimizer) -> None:
+        blank_averages.make_all_blank(optimizer)
+        self.has_blank_averages = True
+
+    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        """Removes from a checkpoint's state what torch must not cast to its parameter's dtype."""
+        return {}
+
+    # The tools ask the rest.
+
+    @property
+    def kernel_count(self) -> int:
+        """How many variants of a rule it has needed kernels for."""
+        return 0
+
+    @property
+    def eager_parameters(self) -> dict[int, str]:
+        """Those that ran eagerly in the latest step, by position, if it knows a reason for each."""
+        return {}
+
+    @property
+    def eager_reason(self) -> str | None:
+        """Why any other parameter ran eagerly."""
+        return "; ".join(sorted(self.fallbacks.warned)) or None

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 
 from optim_compile.adapters.tracing import is_set
+from optim_compile.ranks.agreement import Flag, Part
 from optim_compile.rules.rule import GRAD_SQUARE
 
 from .readings import record_norm
 from .work import Work
 
-Part = float | Tensor  # a tensor if the host must not wait for it
+
+def must_skip(found_inf: Flag, waits: bool = True) -> bool:
+    """Unless it `waits`, a flag on a device counts as not set, and is left to the kernel."""
+    if found_inf is None or isinstance(found_inf, int):
+        return bool(found_inf)
+    return (waits or found_inf.is_cpu) and is_set(found_inf)
 
 
 def _sum(parts_of: Callable[[str], Iterable[Part]], name: str) -> Part:
@@ -37,30 +43,30 @@ def share_of(work: Work, index: int, part: Part, is_whole: bool) -> Part:
     return part if copies == 1 else part / copies
 
 
-def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> None:
-    """In order, since each may use those before it. The gradient norm may decide to skip the step."""
+def take_totals(work: Work, parts_of: Callable[[str], Iterable[Part]]) -> Flag:
+    """Takes them in order, since each may use those before it. Returns whether to skip the step."""
     agreement = work.agreement
+    found_inf: Flag = work.found_inf
     if agreement is not None and not work.rule.totals:
         agreement.meet()
-        work.found_inf = agreement.found_inf
+        found_inf = agreement.found_inf
     for position, name in enumerate(work.rule.totals):
         if agreement is None:
             total = _sum(parts_of, name)
         elif position == 0:
             total = agreement.meet(partial(_sum, parts_of, name), is_additive(name))
-            work.found_inf = agreement.found_inf
+            found_inf = agreement.found_inf
         else:
             total = agreement.later_total(_sum(parts_of, name))
         work.shared[name] = total
         if name == GRAD_SQUARE:
-            work.found_inf = record_norm(work.optimizer, total**0.5, work.found_inf)
-    if agreement is not None:
-        work.found_inf = agreement.with_refusal(work.found_inf)
+            found_inf = record_norm(work.optimizer, work.options, total**0.5, found_inf)
+    return found_inf if agreement is None else agreement.with_refusal(found_inf)
 
 
-def advance_clocks(work: Work) -> None:
+def advance_clocks(work: Work, skipped: Flag) -> None:
     """A clock counts the steps that were not skipped, for a whole group."""
-    skipped, key = work.found_inf, str(work.rule.clock)
+    key = str(work.rule.clock)
     for group, own in zip_longest(work.groups, work.optimizer.param_groups):
         if group is own and group["params"]:  # the model may have moved since the optimizer was made
             group[key] = group[key].to(group["params"][0].device)

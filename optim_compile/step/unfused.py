@@ -7,29 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from optim_compile.adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local, whole
 from optim_compile.adapters.tracing import is_set
-from optim_compile.ranks.agreement import Agreement, Needs, agreement_for
-from optim_compile.ranks.team import may_have_ranks
+from optim_compile.ranks.agreement import Agreement, Flag, Needs, Part, agreement_for
 from optim_compile.rules.options import EMA
 from optim_compile.rules.rule import CLIP_EPSILON
 from optim_compile.rules.transforms import at_least_float32, clip_factor, start_average
+from optim_compile.runtime.lists import KernelLists
 
 from . import blank_averages
-from .readings import Flag, dtype_and_device, record_norm
-from .totals import Part
+from .readings import dtype_and_device, record_norm
+from .stepper import Stepper
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _with_gradients(optimizer: Any) -> list[Tensor]:
+def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
     return [param for param in _parameters(optimizer) if param.grad is not None]
 
 
-def _square_of_norm(optimizer: Any, grads: list[Tensor | None], agreement: Agreement | None) -> Tensor:
+def _square_of_norm(optimizer: Optimizer, grads: list[Tensor | None], agreement: Agreement | None) -> Tensor:
     """This rank's share of it."""
     dtype, device = dtype_and_device(optimizer, "grad_norm")
     terms = [torch.zeros((), dtype=dtype, device=device)]
@@ -54,23 +55,34 @@ def _is_misplaced(param: Tensor, grad: Tensor | None) -> bool:
     )
 
 
+def _increment(tensor: Tensor) -> None:
+    tensor.add_(1)
+
+
+def _require_kernels(stepper: Stepper, params: list[Tensor]) -> None:
+    """Under `strict`, this raises unless the rank can build a kernel for each of its devices."""
+    lists = KernelLists(stepper.name, stepper.backend, stepper.fallbacks)
+    for device in {param.device for param in params}:
+        lists.apply(_increment, [[torch.zeros(1, dtype=torch.float32, device=device)]])
+
+
 class Admission:
     """Entered around one step. It joins the other ranks, takes the norm, clips, and decides to skip.
 
     `gathers` if the step needs all shards of a tensor. `check` raises now what the step would raise; it is
-    called only if there are ranks to tell, and its argument says whether this is their first step.
-    `check_storage` is called before any tensor is read, with or without ranks.
+    called only if there are ranks to tell. `check_storage` is always called before any tensor is read.
     """
 
     def __init__(
         self,
-        optimizer: Any,
-        check: Callable[[bool], None],
+        stepper: Stepper,
+        optimizer: Optimizer,
+        check: Callable[[], None] | None,
         check_storage: Callable[[], None] | None,
         gathers: bool = False,
     ) -> None:
         self._check_storage = check_storage or (lambda: None)
-        self._optimizer, self._check, self._gathers = optimizer, check, gathers
+        self._stepper, self._optimizer, self._check, self._gathers = stepper, optimizer, check, gathers
         self._given_zeros: list[Tensor] = []
         self._first: Agreement | None = None
 
@@ -87,7 +99,7 @@ class Admission:
     def admits_gradients(self) -> bool:
         """Clips them in place. False if the step must be skipped, which the host has to wait to know."""
         optimizer = self._optimizer
-        options, has_ranks = optimizer._step_options, may_have_ranks(optimizer)
+        options, has_ranks = self._stepper.options, self._stepper.team.may_have_ranks()
         if not (options.needs_norm or has_ranks):
             self._check_storage()
             return True
@@ -95,11 +107,11 @@ class Admission:
             square, found_inf = self._square_and_flag(has_ranks)
             if not options.needs_norm:
                 return True
-            skips = record_norm(optimizer, square**0.5, found_inf)
+            skips = record_norm(optimizer, options, square**0.5, found_inf)
             if options.skip_nonfinite and is_set(skips):
                 return False
             if options.max_grad_norm not in (None, math.inf):
-                factor = clip_factor(optimizer.grad_norm, options.max_grad_norm, CLIP_EPSILON)
+                factor = clip_factor(vars(optimizer)["grad_norm"], options.max_grad_norm, CLIP_EPSILON)
                 for grad in (param.grad for param in _parameters(optimizer) if param.grad is not None):
                     grad.mul_(factor.to(grad.device))
         return True
@@ -107,10 +119,12 @@ class Admission:
     def _square_and_flag(self, has_ranks: bool) -> tuple[Part, Flag]:
         optimizer, params = self._optimizer, _parameters(self._optimizer)
         grads, found_inf = [param.grad for param in params], vars(optimizer).get("found_inf")
-        needs_norm = optimizer._step_options.needs_norm
+        stepper, needs_norm = self._stepper, self._stepper.options.needs_norm
         # Any step might reduce its DTensors, and no flag on the device can stop it.
         needs = Needs(int(needs_norm), whole_tensors=self._gathers or needs_norm, waits=True)
-        agreement = agreement_for(optimizer, needs, params, grads, found_inf) if has_ranks else None
+        agreement = (
+            agreement_for(stepper.team, stepper.name, needs, params, grads, found_inf) if has_ranks else None
+        )
         part = partial(_square_of_norm, optimizer, grads, agreement) if needs_norm else float
         if agreement is None:
             self._check_storage()
@@ -129,21 +143,24 @@ class Admission:
             if params[index].grad is not grads[index]:  # zeros, where other ranks have a gradient
                 params[index].grad = grads[index]
                 self._given_zeros.append(params[index])
-        self._check(agreement.is_first)
+        if agreement.is_first and self._stepper.fallbacks.strict:
+            _require_kernels(self._stepper, params)
+        if self._check:
+            self._check()
         agreement.declare([index for index in dtensors if _is_misplaced(params[index], grads[index])])
         return agreement.meet(part)
 
 
-def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
+def averaged(stepper: Stepper, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
     """An average joins the state only after a step, since many steps start theirs when it is empty."""
-    decay = optimizer._step_options.ema_decay
+    decay = stepper.options.ema_decay
     if decay is None:
         return step()
     params = (param for param in _parameters(optimizer) if param.requires_grad)
     started: dict[Tensor, Tensor] = {
         param: start_average(param) for param in params if EMA not in optimizer.state.get(param, ())
     }
-    is_dummy = blank_averages.before_step(optimizer, blank_averages.states_of(optimizer))
+    is_dummy = stepper.start_averages(optimizer, blank_averages.states_of(optimizer))
     result = step()
     if not vars(optimizer).get("found_inf"):
         with torch.no_grad():
@@ -153,5 +170,5 @@ def averaged(optimizer: Any, step: Callable[[], Any]) -> Any:
                     state[EMA] = started[param] if param in started else start_average(param)
                 state[EMA].lerp_(param.to(state[EMA].dtype), 1 - decay)
     if is_dummy:
-        blank_averages.after_dummy_step(optimizer)
+        stepper.make_averages_blank(optimizer)
     return result

@@ -34,7 +34,7 @@ def _begin(handle: Tensor) -> tuple["Trace", Work, _Needs]:
     from optim_compile.adapters.dynamo import Trace
 
     trace, optimizer = Trace(), optimizer_of(handle)
-    return trace, optimizer._runtime.work(optimizer), trace.notes.setdefault(id(optimizer), _Needs())
+    return trace, optimizer._stepper.work(optimizer), trace.notes.setdefault(id(optimizer), _Needs())
 
 
 def _has_new_structure(trace: "Trace", work: Work) -> bool:
@@ -107,7 +107,7 @@ def needs_arguments(handle: Tensor) -> bool:
     """False if the step is all that the graph does, and no held-back write concerns it."""
     trace, work, needs = _begin(handle)
     guard_aliases(trace, handle)
-    own_ops = 1 + len(optimizer_of(handle)._runtime.readings)
+    own_ops = 1 + len(optimizer_of(handle)._stepper.readings)
     if (
         needs.arguments
         or trace.count_ops()

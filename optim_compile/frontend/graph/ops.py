@@ -32,13 +32,13 @@ def _parse(text: str) -> Layout:
 
 def _step(handle: Tensor) -> None:
     """The whole step, hooks included."""
-    optimizer_of(handle)._step_untraced((), {}, compiled=True)
+    optimizer_of(handle)._step_untraced((), {}, is_compiled=True)
 
 
-def unpatched(handle: Tensor) -> Any:
+def _unpatched(handle: Tensor) -> Any:
     """The optimizer, whose rule must still be what its class does. The rest of the step is in the graph."""
     optimizer = optimizer_of(handle)
-    if hasattr(optimizer, "_follow_patches") and optimizer._follow_patches():
+    if optimizer._prepare_step() or optimizer._stepper.rule is None:
         raise RuntimeError(
             f"the step of {type(optimizer).__name__} was patched after optim_compile.compile(), and this "
             "function was compiled without the patch. Patch first, or call compile() again after patching."
@@ -46,10 +46,10 @@ def unpatched(handle: Tensor) -> Any:
     return optimizer
 
 
-def _update(handle: Tensor) -> None:
+def update(handle: Tensor) -> None:
     """The update alone, for a graph that holds nothing else."""
-    optimizer = unpatched(handle)
-    optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
+    optimizer = _unpatched(handle)
+    optimizer._stepper.update(optimizer._stepper.work(optimizer, uses_kernels=True), uses_kernels=True)
 
 
 def _reading(handle: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -69,8 +69,8 @@ def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
 
 def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], layout_text: str) -> None:
     """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
-    optimizer, layout = unpatched(handle), _parse(layout_text)
-    work = optimizer._runtime.work(optimizer)
+    optimizer, layout = _unpatched(handle), _parse(layout_text)
+    work = optimizer._stepper.work(optimizer)
     next_written, next_read = _reader(written, layout.complex_written), _reader(read, layout.complex_read)
 
     # The function may have added groups or parameters, which the optimizer does not have yet.
@@ -82,7 +82,7 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
         work.params[index] = next_written()
         work.grads[index] = next_written() if layout.has_grad_scale else next_read()
     for group, key in layout.scalars:
-        work.groups[group][key] = (next_read(), next_read()) if key in optimizer.rule.pairs else next_read()
+        work.groups[group][key] = (next_read(), next_read()) if key in work.rule.pairs else next_read()
     for group, key, value in layout.flags:
         work.groups[group][key] = value
     work.grad_scale = next_read() if layout.has_grad_scale else None
@@ -98,7 +98,7 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
     for settings in work.groups if work.rule.clock else ():
         settings[work.rule.clock] = next_written()
     try:
-        optimizer._runtime.step(work, uses_kernels=True)
+        optimizer._stepper.update(work, uses_kernels=True)
     finally:
         for own, tensors, state in given:
             if work.unstarted.pop(id(state), None) is None:
@@ -120,7 +120,7 @@ _library = torch.library.Library("optim_compile", "FRAGMENT")
 # Each op claims to write its handle, which keeps it in the graph and in order.
 for _function, _rest_of_schema, _fake in (
     (_step, ") -> ()", _nothing),
-    (_update, ") -> ()", _nothing),
+    (update, ") -> ()", _nothing),
     (_update_given, ", Tensor(b!)[] written, Tensor[] read, str layout) -> ()", _nothing),
     (_reading, ", str name, ScalarType dtype, Device device) -> Tensor", _fake_reading),
 ):

@@ -28,14 +28,11 @@ def _real_copy(tensor: Tensor) -> Tensor:
     return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
 
 
-@core.never_traced
-def _update_outside_graph(handle: Tensor) -> None:
-    optimizer = ops.unpatched(handle)
-    optimizer._runtime.step(optimizer._runtime.work(optimizer), uses_kernels=True)
+_update_outside_graph = core.never_traced(ops.update)
 
 
 def update_in_graph(optimizer: Any) -> None:
-    handle = optimizer._runtime.handle
+    handle = optimizer._stepper.handle
     if needs_arguments(handle):
         if has_dtensors(handle):
             return _update_outside_graph(handle)  # an op cannot take DTensors
@@ -48,15 +45,15 @@ def update_in_graph(optimizer: Any) -> None:
 
 def _read_outcome(optimizer: Any) -> None:
     """The op sets these attributes behind Dynamo's back, so code after it gets them from the graph."""
-    for name in optimizer._runtime.readings:
+    for name in optimizer._stepper.readings:
         dtype, device = dtype_and_device(optimizer, name)
         setattr(
-            optimizer, name, torch.ops.optim_compile.reading(optimizer._runtime.handle, name, dtype, device)
+            optimizer, name, torch.ops.optim_compile.reading(optimizer._stepper.handle, name, dtype, device)
         )
 
 
 def _update_with_arguments(optimizer: Any, handle: Tensor) -> None:
-    rule, groups = optimizer._runtime.rule, optimizer.param_groups
+    rule, groups = optimizer._stepper.rule, optimizer.param_groups
     members = [(param, group) for group in groups for param in group["params"]]
     active = [index for index, (param, _) in enumerate(members) if param.grad is not None]
     with_state, settings = declarations(handle, active, len(groups))

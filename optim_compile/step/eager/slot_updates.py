@@ -1,4 +1,4 @@
-"""Updates checked slots eagerly, and undoes a doubtful update that torch refuses."""
+"""Updates checked slots eagerly, and undoes a risky update that torch refuses."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,11 +19,11 @@ from optim_compile.adapters.distributed import (
     local,
     whole,
 )
-from optim_compile.ranks.agreement import Agreement
+from optim_compile.ranks.agreement import Agreement, Part
 from optim_compile.rules.rule import Group, Hypers, Variant, is_on_host
 
 from ..slots import Slot, is_expanded
-from ..totals import Part, is_additive, share_of
+from ..totals import is_additive, share_of
 from ..work import Work
 from .batch import Batch, total, update, update_alone, update_gathered
 
@@ -94,7 +94,7 @@ def _undone_on_error(work: Work, slots: Sequence[Slot]) -> Iterator[Callable[[],
         yield undo
     except (RuntimeError, TypeError) as error:
         undo()
-        causes = "; ".join(f"{work.describe(slot.index)}: {slot.doubt}" for slot in slots[:3])
+        causes = "; ".join(f"{work.describe(slot.index)}: {slot.risk}" for slot in slots[:3])
         raise type(error)(f"{error}\nThe step changed nothing. Likely cause: {causes}") from error
 
 
@@ -114,7 +114,7 @@ def _cannot_reduce_shards(slot: Slot) -> bool:
 
 
 def _stands_alone(slot: Slot) -> bool:
-    return bool(slot.doubt) or slot.grad.is_sparse
+    return bool(slot.risk) or slot.grad.is_sparse
 
 
 def _is_misplaced(slot: Slot) -> bool:
@@ -141,7 +141,7 @@ def announce(work: Work, agreement: Agreement, slots: Sequence[Slot], eager: Col
         replace(work, shared=work.shared | dict.fromkeys(work.rule.totals, 1.0)), slots
     )
     for slot in slots:
-        if slot.doubt and slot.index not in misplaced and local(slot.param).numel():
+        if slot.risk and slot.index not in misplaced and local(slot.param).numel():
             # Only local tensors, so that the trial issues no collective. A shard's rows and columns do
             # not fit those of its state, but one element does.
             trial = _viewed(slot, _corner if needs_gathering(slot) else local)
@@ -200,12 +200,12 @@ def update_slots(work: Work, slots: Sequence[Slot]) -> None:
             update_one = update_gathered if _cannot_reduce_shards(slot) else update_alone
             update_one(_batch([slot]), *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if slot.index not in in_turn]
-    if doubtful := [slot for slot in slots if slot.doubt]:
-        with _undone_on_error(work, doubtful):
-            _unscale(work, doubtful)
-            for slot in doubtful:
+    if risky := [slot for slot in slots if slot.risk]:
+        with _undone_on_error(work, risky):
+            _unscale(work, risky)
+            for slot in risky:
                 update_alone(_batch([slot]), *settings[slot.group, slot.variant])
-        slots = [slot for slot in slots if not slot.doubt]
+        slots = [slot for slot in slots if not slot.risk]
     _unscale(work, slots)
     together = []
     for slot in slots:

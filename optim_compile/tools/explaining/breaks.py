@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from optim_compile.adapters import core, dynamo, dynamo_records
+from optim_compile.adapters import dynamo, dynamo_records
 from optim_compile.polyfills.dynamo_adapter import scalar_maths
 
 from . import advice
@@ -76,7 +76,7 @@ def _call_step(step: Any, optimizer: Any) -> Any:
 
 
 def _next_break(optimizer: Any, known: list[Location]) -> dynamo.Break | None:
-    variants, written = _without(known), core.without_hooks(optimizer._uncompiled.step)
+    variants, written = _without(known), optimizer._stepper.written_step
     with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
         return dynamo_records.first_break(_call_step, written, optimizer)
 

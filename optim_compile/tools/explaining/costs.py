@@ -6,7 +6,8 @@ from typing import Any
 
 from optim_compile.adapters.traffic import ByteCounter
 from optim_compile.errors import KernelUnavailable
-from optim_compile.recording.traced_stepper import TracedStep
+from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.recording.traced_stepper import TracedStepper
 
 from ..harness.launches import count_launches
 from ..measuring.floor import floor_of, traffic_of
@@ -26,9 +27,9 @@ def launches_of(replica: Replica) -> Cost:
 
 def _bytes_of_torch_ops(replica: Replica, watcher: Watcher | None = None) -> int:
     """Dynamo steps aside for a dispatch mode, so a traced step is counted from inside its graph."""
-    counter, optimizer = ByteCounter(), replica.optimizer
+    counter, stepper = ByteCounter(), stepper_of(replica.optimizer)
     around: Any = counter
-    if watcher and isinstance(optimizer, TracedStep) and not optimizer._runtime.is_eager:
+    if watcher and isinstance(stepper, TracedStepper) and not stepper.tracer.is_eager:
         watcher.counter_in_graph, around = counter, nullcontext()
     with replica.next_step() as call, watcher.watching() if watcher else nullcontext(), around:
         call()

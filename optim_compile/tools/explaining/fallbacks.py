@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from optim_compile.frontend.stepping import RuleStep
+from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.strands import Strand
-from optim_compile.recording.traced_stepper import TracedStep
 
 from . import advice
 from .locating import frames_in, location_in
@@ -42,13 +41,11 @@ def fallbacks_of(
 ) -> list[Fallback]:
     """`eager` have a gradient and were written by no kernel. `general_reason` is the default for them."""
     positions: dict[_Cause, set[int]] = defaultdict(set)
-    if isinstance(optimizer, RuleStep):
-        for position, placement in optimizer._runtime.engine.placements.items():
-            if isinstance(placement, str):
-                positions[placement, None].add(position)
-    elif isinstance(optimizer, TracedStep):
-        for cause, position in _of_strands(watcher):
-            positions[cause].add(position)
+    stepper = stepper_of(optimizer)
+    for position, reason in stepper.eager_parameters.items() if stepper else ():
+        positions[reason, None].add(position)
+    for cause, position in _of_strands(watcher):
+        positions[cause].add(position)
     if general_reason and (rest := eager.difference(*positions.values())):
         positions[general_reason, None] = rest
     return [

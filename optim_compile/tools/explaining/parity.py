@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optim_compile.frontend.stepping import RuleStep, with_integer_counters
+from optim_compile.frontend.checkpoints import with_integer_counters
+from optim_compile.frontend.optimizer import stepper_of
 
 from ..harness.parity import EAGER_ERROR_FACTOR, TOLERANCES, relative_error
 from .replica import Replica
@@ -19,7 +20,7 @@ _STRAY_SHARE = 1e-5
 def _entries(replica: Replica, position: int, rule: Any) -> dict[str | None, Any]:
     param = replica.params[position]
     state = replica.optimizer.state.get(param, {})
-    state = with_integer_counters(rule, state) if rule else state
+    state = with_integer_counters(rule, state)
     return {None: param, **{str(k): v for k, v in state.items() if isinstance(v, (Tensor, int, float, str))}}
 
 
@@ -34,7 +35,7 @@ class ParityCheck:
         self, ours: Replica, eager: Replica, make_exact: Callable[[], Replica], names: list[str]
     ) -> None:
         self._ours, self._eager, self._make_exact, self._names = ours, eager, make_exact, names
-        self._rule = ours.optimizer.rule if isinstance(ours.optimizer, RuleStep) else None
+        self._rule = getattr(stepper_of(ours.optimizer), "rule", None)
         self._exact: Replica | None = None
 
     def _eager_error(self, position: int, key: str | None, expected: Any) -> float:

@@ -13,10 +13,9 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optim_compile.adapters import core
-from optim_compile.compiling import compile, has_foreign_step, rule_of
-from optim_compile.frontend.optimizer import ManagedStep
+from optim_compile.frontend.optimizer import SteppedOptimizer, options_of, stepper_of
+from optim_compile.optimizers.compiling import compile, has_foreign_step, rule_of
 from optim_compile.rules.options import NO_OPTIONS
-from optim_compile.step.kernel_path import Options
 
 from ..harness.trial import seeded
 
@@ -52,19 +51,16 @@ def replicate(optimizer: Any, memo: dict[int, Any]) -> Any:
     replica = memo[id(optimizer)] = cls.__new__(cls)
     for param in params_of(optimizer):
         _copy_parameter(param, memo)
-    attributes = {
-        name: value for name, value in vars(optimizer).items() if name not in ("_runtime", "_peers", "step")
-    }
+    attributes = {name: value for name, value in vars(optimizer).items() if name not in ("_stepper", "step")}
     for name, value in attributes.items():
         if isinstance(value, Optimizer) and id(value) not in memo:
             replicate(value, memo)
         elif name.startswith("_optimizer_") and name.endswith("_hooks"):
             attributes[name] = OrderedDict(item for item in value.items() if _is_own(item[1], cls))
     vars(replica).update(copy.deepcopy(attributes, memo))
-    vars(replica).pop("_shows_average", None)
-    vars(replica)["_step_options"] = getattr(optimizer, "_step_options", NO_OPTIONS)
-    if isinstance(replica, ManagedStep):
-        replica._set_options(replica._step_options)
+    if isinstance(replica, SteppedOptimizer):
+        replica._set_options(options_of(optimizer), before=options_of(optimizer))
+        replica._stepper.after_loading(replica)
     if has_foreign_step(optimizer):
         replica.step = partial(cls.step, replica)
     return replica
@@ -84,7 +80,8 @@ class Replica:
         memo: dict[int, Any] = {}
         self.optimizer = replicate(original, memo)
         self.params, self.steps = params_of(self.optimizer), 0
-        self._options = getattr(original, "_compile_options", None) or Options()
+        self._options = options_of(original)
+        self._backend = getattr(stepper_of(original), "backend", None)
         self.needs_closure = needs_closure
         self.has_real_gradients = any(param.grad is not None for param in self.params)
         if not self.has_real_gradients:
@@ -97,17 +94,17 @@ class Replica:
         self.device = self.params[0].device
 
     def compiled(self) -> "Replica":
-        self.step_function = compile(self.optimizer, backend=self._options.backend).step  # type: ignore[arg-type]
+        self.step_function = compile(self.optimizer, backend=self._backend, **vars(self._options)).step
         return self
 
     def eager(self) -> "Replica":
         optimizer = self.optimizer
-        if not isinstance(optimizer, ManagedStep) and optimizer._step_options != NO_OPTIONS:
-            compile(optimizer)  # only a compiled class has the options
-        if isinstance(optimizer, ManagedStep):
+        if not isinstance(optimizer, SteppedOptimizer) and self._options != NO_OPTIONS:
+            compile(optimizer, **vars(self._options))  # only a compiled class has the options
+        if isinstance(optimizer, SteppedOptimizer):
             for group in optimizer.param_groups:
                 group.update({key: False for key in ("fused", "capturable") if key in group})
-            self.step_function = lambda *args: optimizer._step_untraced(args, {}, compiled=False)
+            self.step_function = lambda *args: optimizer._step_untraced(args, {}, is_compiled=False)
         return self
 
     def widened(self) -> "Replica":

@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters import core, dynamo, dynamo_records
 from optim_compile.errors import FallbackWarning, first_line
-from optim_compile.frontend.stepping import RuleStep
+from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.frontend.wrappers import unwrapped, unwrapped_scheduler
-from optim_compile.recording.traced_stepper import TracedStep
-from optim_compile.step.procedure_stepper import ProcedureStep
+from optim_compile.recording.traced_stepper import TracedStepper
 
 from .. import stock_inductor_adapter
 from ..harness.trial import seeded
@@ -88,11 +87,11 @@ class _Examination:
         self.replicate, self.report = replicate, report
         self.ours, self.eager = replicate().compiled(), replicate().eager()
         self.names, self.watcher = _names_of(self.ours.optimizer), Watcher(self.ours.optimizer)
-        self.tracer = self.ours.optimizer._runtime if isinstance(self.ours.optimizer, TracedStep) else None
+        self.stepper = stepper_of(self.ours.optimizer)
+        self.tracer = self.stepper.tracer if isinstance(self.stepper, TracedStepper) else None
 
     def _kernel_count(self) -> int:
-        optimizer = self.ours.optimizer
-        return len(optimizer._runtime.engine.kernels_used) if isinstance(optimizer, RuleStep) else 0
+        return self.stepper.kernel_count if self.stepper else 0
 
     def train(self) -> bool:
         """False if the compiled step raised where the eager one did not."""
@@ -116,7 +115,7 @@ class _Examination:
             if guards and self.tracer:
                 log.add_guard(step, guards[0], before, now)
             elif step > 1 and self._kernel_count() > kernels:
-                rule = ours.optimizer.rule
+                rule = ours.optimizer._stepper.rule
                 log.add_flags(step, ["maximize", *rule.flags, *rule.terms], before, now)
             before, report.mismatch = now, report.mismatch or parity.first_mismatch()
         report.recompiles = log.findings(gave_up=bool(self.tracer and self.tracer.keeps_recompiling))
@@ -129,12 +128,8 @@ class _Examination:
     def _general_reason(self, warned: list[warnings.WarningMessage]) -> str | None:
         if self.report.breaks:
             return "the step has a graph break"
-        if self.tracer:
-            return self.tracer.reason
-        if isinstance(self.ours.optimizer, ProcedureStep):
-            return "; ".join(sorted(self.ours.optimizer._runtime.kernels.fallbacks.warned)) or None
-        if isinstance(self.ours.optimizer, RuleStep):
-            return None
+        if self.stepper:
+            return self.stepper.eager_reason
         return next(
             (str(found.message).partition(": ")[2] for found in warned if found.category is FallbackWarning),
             None,

@@ -1,6 +1,5 @@
 """Watches a compiled replica's steps: its launches, its graphs, and the bytes that torch's own ops move."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -13,9 +12,9 @@ from optim_compile.adapters.traffic import ByteCounter
 from optim_compile.lowerings.ir.table import Shape
 from optim_compile.recording.graph_runner import GraphRunner
 from optim_compile.runtime import memory
-from optim_compile.runtime.backend import ALL_STAGES, Kernel, Launcher
+from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.observing import OBSERVER
-from optim_compile.step.eligibility import dense_part
+from optim_compile.step.obstacles import dense_part
 
 from .replica import params_of
 
@@ -41,26 +40,9 @@ def owners_by_address(optimizer: Optimizer) -> dict[int, Owner]:
     return owners
 
 
-class _Watched:
-    def __init__(self, launcher: Launcher, note: Any) -> None:
-        self._launcher, self._note = launcher, note
-
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
-        if stage <= 0:
-            self._note()
-        self._launcher(scalars, found_inf, stage)
-
-    def sum_of_results(self) -> float | Tensor:
-        return self._launcher.sum_of_results()
-
-    @property
-    def slots(self) -> Tensor:
-        return self._launcher.slots
-
-
 class Watcher:
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._is_on = optimizer, False
+        self._optimizer = optimizer
         self.launches: list[Launch] = []  # of the latest step
         self.runner: GraphRunner | None = None  # the latest, with the parameter behind each of its inputs
         self.input_positions: dict[int, int] = {}
@@ -68,21 +50,14 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self.launches, self._is_on, token = [], True, OBSERVER.set(self)
+        self.launches, token = [], OBSERVER.set(self)
         try:
             yield
         finally:
-            self._is_on = False
             OBSERVER.reset(token)
 
-    def bound(
-        self, launcher: Launcher, kernel: Kernel, table: "array[int]", shapes: Sequence[Shape]
-    ) -> Launcher:
-        def note() -> None:
-            if self._is_on:
-                self.launches.append(Launch(kernel, table.tolist(), shapes))
-
-        return _Watched(launcher, note)
+    def launched(self, kernel: Kernel, table: Sequence[int], shapes: Sequence[Shape]) -> None:
+        self.launches.append(Launch(kernel, list(table), shapes))
 
     def running(self, runner: GraphRunner, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
         if runner is not self.runner:

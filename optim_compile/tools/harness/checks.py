@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.adapters import dynamo
-from optim_compile.compiling import compile, rule_of
 from optim_compile.errors import FallbackWarning, first_line
-from optim_compile.frontend.stepping import RuleStep
-from optim_compile.recording.traced_stepper import TracedStep
+from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.optimizers.compiling import compile, rule_of
+from optim_compile.recording.traced_stepper import TracedStepper
 
 from .. import stock_inductor_adapter
 from .configs import Config
@@ -49,7 +49,7 @@ def device_for(backend: str) -> str:
 def _eagerly(make: MakeOptimizer) -> MakeOptimizer:
     def make_eager(params: list[Tensor]) -> Optimizer:
         optimizer = make(params)
-        if getattr(optimizer, "_compile_options", None) is not None:
+        if (stepper := stepper_of(optimizer)) and stepper.is_compiled:
             raise ValueError("the optimizer is compiled already, so there is no eager run to compare it with")
         for group in optimizer.param_groups if rule_of(type(optimizer)) else ():
             # These choose a path, not a result, and eager refuses `capturable` on a CPU.
@@ -76,8 +76,8 @@ class References:
 
 
 def _compilations(optimizer: Optimizer) -> int:
-    kernels = optimizer._runtime.engine.kernels_used if isinstance(optimizer, RuleStep) else ()
-    return dynamo.graph_count() + len(kernels)
+    stepper = stepper_of(optimizer)
+    return dynamo.graph_count() + (stepper.kernel_count if stepper else 0)
 
 
 def measure(result: Result, trial: Trial, references: References | None, settling_steps: int) -> None:
@@ -123,7 +123,7 @@ class ConfigCheck:
     def _ours(self, result: Result) -> None:
         problem = replace(self._problem, device=device_for(result.backend))
         trial = compiled_trial(self._maker(self._config.cls), problem, result.backend)
-        is_traced = isinstance(trial.optimizer, TracedStep)
+        is_traced = isinstance(stepper_of(trial.optimizer), TracedStepper)
         if not is_traced and problem.gradients != "closure":
             trial.step_function = torch.compile(trial.optimizer.step)
         measure(result, trial, self._references, SETTLING_STEPS if is_traced else 1)

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from optim_compile import optimizers
-from optim_compile.frontend.stepping import RuleStep
+from optim_compile.optimizers.base import RuleOptimizer
 from optim_compile.rules.options import OptionKeywords
 
 from .trial import Problem
@@ -238,7 +238,7 @@ def configs_for(
     """Each common option that the class takes, and `specific`, which wins where two share a name."""
     takes = inspect.signature(cls.__init__).parameters.keys()
     # No signature tells whether a stranger's class takes a tensor.
-    tensor_lr = [_TENSOR_LR] if issubclass(cls, RuleStep) or Config(cls).stock else []
+    tensor_lr = [_TENSOR_LR] if issubclass(cls, RuleOptimizer) or Config(cls).stock else []
     common = [options for options in (*_COMMON, *tensor_lr) if options.keys() <= takes]
     configs = [Config(cls, options, fixed or {}) for options in (*common, *specific)]
     return list({config.name: config for config in configs}.values())

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from optim_compile.frontend.stepping import RuleStep, with_integer_counters
+from optim_compile.frontend.checkpoints import with_integer_counters
+from optim_compile.frontend.optimizer import stepper_of
 
 from .launches import CLOSURE_RANGE
 
@@ -125,7 +126,7 @@ class Trial:
 
         add("params", self.params)
         states = [self.optimizer.state.get(param, {}) for param in self.params]
-        if isinstance(self.optimizer, RuleStep):  # as it saves them
-            states = [with_integer_counters(self.optimizer.rule, state) for state in states]
+        if stepper := stepper_of(self.optimizer):  # as it saves them
+            states = [with_integer_counters(stepper.rule, state) for state in states]
         add("state", [{k: v for k, v in s.items() if k not in self._problem.scratch_keys} for s in states])
         return found

@@ -10,8 +10,9 @@ import torch
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from optim_compile import compiling, optimizers
-from optim_compile.frontend.optimizer import ManagedStep
+from optim_compile import optimizers
+from optim_compile.frontend.optimizer import SteppedOptimizer
+from optim_compile.optimizers import compiling
 
 from .cells import LAYOUTS, Cell
 from .parameter_sets import EMBEDDINGS, shapes_of
@@ -51,7 +52,7 @@ class Subject:
         name = found.__name__
         if name in optimizers.__all__ and found in (getattr(optimizers, name), vars(torch.optim).get(name)):
             return cls.named(name, arguments)
-        ours, stock = (found, None) if issubclass(found, ManagedStep) else (None, found)
+        ours, stock = (found, None) if issubclass(found, SteppedOptimizer) else (None, found)
         return cls(f"{found.__module__}:{name}", ours, stock, arguments)
 
     @property
