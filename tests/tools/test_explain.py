@@ -77,7 +77,7 @@ def test_the_example_of_the_manual(tmp_path, monkeypatch):
     """The patch in docs/debugging.md, applied to timm's own file."""
     module = pytest.importorskip("timm.optim.nvnovograd")
     (found,) = oc.explain(module.NvNovoGrad(make_params())).breaks
-    manual = (Path(__file__).parents[1] / "docs/debugging.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/debugging.md").read_text(encoding="utf-8")
     patch = re.search(r"```diff\n(.*?)```", manual, re.DOTALL)[1].splitlines()
     old, new = ("".join(f"{' ' * 16}{line[1:]}\n" for line in patch if line[0] == sign) for sign in "-+")
     assert found.location.text == old.split("\n")[0].strip() and old in inspect.getsource(module)

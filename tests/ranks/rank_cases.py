@@ -12,6 +12,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import support
 import torch
 import torch.distributed as dist
 import two_ranks as example
@@ -66,7 +67,7 @@ class Cases(dict):
         environment = {
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(Path(example.__file__).parent),
+            "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parent) for m in (example, support)),
         }
         command = [sys.executable, *arguments, str(folder)]
         result = subprocess.run(
