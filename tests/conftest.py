@@ -36,3 +36,16 @@ def graphs():
     counters.clear()
     yield lambda: counters["stats"]["unique_graphs"]
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["in C++", "in Python"])
+def either_checks(request, monkeypatch):
+    """The checks before a launch, as with a compiler and as without one."""
+    from optim_compile.runtime import checks
+
+    assert checks.checks().bind is not None
+    if request.param == "in Python":
+        monkeypatch.setattr(checks, "_load", checks.Checks)
+        checks.checks.cache_clear()
+        request.addfinalizer(checks.checks.cache_clear)
+    return checks.checks()

@@ -126,13 +126,11 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
-        """Equal only for programs that print as the same source."""
-        names = self.names
-        values = [
-            (names[v], v.op, [names[arg] for arg in v.args], v.dtype, v.literal, v.domain) for v in self.live
-        ]
-        stores = {position: names[value] for position, value in self.stores.items()}
-        parts = self.inputs, values, stores, [names[value] for value in self.results], self.is_channels_last
+        """Equal only for programs that compute the same. The names of their variables do not count."""
+        numbers = {value: number for number, value in enumerate(self.live)}
+        values = [(v.op, [numbers[arg] for arg in v.args], v.dtype, v.literal, v.domain) for v in self.live]
+        stores = {position: numbers[value] for position, value in self.stores.items()}
+        parts = self.inputs, values, stores, [numbers[v] for v in self.results], self.is_channels_last
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def identifier(self, position: int) -> str:

@@ -57,12 +57,16 @@ class Checks(NamedTuple):
     overlaps: Callable[[Any, list[Any], list[Any]], bool | int] = _overlaps
 
 
-@cache
-def checks() -> Checks:
+def _load() -> Checks:
     try:
         return Checks(*native_checks.load(cpp_backend.build_library(native_source.SOURCE)))
     except (KernelUnavailable, OSError, AttributeError):  # Triton's kernels need no C++ compiler.
         return Checks()
+
+
+@cache
+def checks() -> Checks:
+    return _load()
 
 
 class OverlapCheck:

@@ -110,19 +110,19 @@ def test_a_patch_on_an_instance():
     ],
 )
 def test_the_other_optimizers_are_watched_too(name, module, function):
-    def mixin():
-        return type(oc.compile(getattr(torch.optim, name)(make_params([(2, 2)])))).__bases__[1].__name__
+    def stepper():
+        return type(oc.compile(getattr(torch.optim, name)(make_params([(2, 2)])))._stepper).__name__
 
     home = sys.modules[f"torch.optim.{module}"]
     stock = getattr(home, function)
     with patch.object(home, function, functools.wraps(stock)(lambda *args, **kwargs: None)):
-        assert mixin() == "TracedStep"
-    assert mixin() != "TracedStep"
+        assert stepper() == "TracedStepper"
+    assert stepper() != "TracedStepper"
 
 
 def test_one_stock_step_in_place_of_another():
     with patch.object(torch.optim.AdamW, "step", torch.optim.Adamax.step):
-        assert not hasattr(oc.compile(torch.optim.AdamW(make_params())), "rule")
+        assert oc.compile(torch.optim.AdamW(make_params()))._stepper.rule is None
 
 
 def test_a_patch_on_a_class_without_a_rule():

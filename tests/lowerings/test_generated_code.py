@@ -21,7 +21,7 @@ DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
 def spec_of(optimizer, backend, dtype=torch.float32, unscales=False):
-    variant = optimizer._runtime.rule.variant_of(optimizer.param_groups[0]).for_parameter(torch.ones(2, 2))
+    variant = optimizer._stepper.rule.variant_of(optimizer.param_groups[0]).for_parameter(torch.ones(2, 2))
     counters = (torch.float32,) * len(variant.counter_keys)
     return KernelSpec(variant, backend, torch.device("cpu"), dtype, counters, unscales)
 
@@ -142,6 +142,8 @@ def test_the_triton_kernels_skip_on_a_flag_that_only_the_device_knows(name, foun
     optimizer.step()
     before = [param.detach().clone(), *(value.clone() for value in optimizer.state.get(param, {}).values())]
     scalars = [*optimizer.rule.scalars_of(optimizer.param_groups[0], {}), 0.0, 1.0]
-    optimizer._runtime.engine._plan._buckets[0]._launch(scalars, torch.tensor(found_inf))
+    (bucket,) = optimizer._stepper.plan._active
+    bucket.bind(optimizer._stepper.work(optimizer))
+    bucket.launch.run(scalars, torch.tensor(found_inf))
     after = [param, *optimizer.state.get(param, {}).values()]
     assert [old.equal(new) for old, new in zip(before, after)] == [bool(found_inf)] * len(before)

@@ -162,9 +162,9 @@ def test_scratch_is_bounded_and_kept(monkeypatch):
     monkeypatch.setattr(newton_schulz, "_CPU_BATCH_ELEMENTS", 1000)
     ours, stock = (muon(side, make_params([(12, 20), (20, 12)] * 7)) for side in ("eager", "stock"))
     assert_follows_torch(ours, stock, "eager", steps=1)
-    kept = ours._runtime.procedure._scratch._kept
+    kept = ours._stepper.procedure._scratch._kept
     assert step_checked(ours, "eager").aten.count("aten::bmm") == 4 * 5
-    assert ours._runtime.procedure._scratch._kept is kept and kept.numel() <= 4 * 1000
+    assert ours._stepper.procedure._scratch._kept is kept and kept.numel() <= 4 * 1000
 
 
 @both_paths

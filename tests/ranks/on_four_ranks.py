@@ -138,7 +138,7 @@ def no_compiler(applies):
         return "no C++ compiler was found"
 
     with (
-        patch("optim_compile.step.plan.load_kernels", refuse) if applies else nullcontext(),
+        patch("optim_compile.step.obstacles.load_kernels", refuse) if applies else nullcontext(),
         patch("optim_compile.runtime.lists.load_kernel", refuse) if applies else nullcontext(),
     ):
         yield
@@ -282,7 +282,7 @@ def one_rank_falls_back_for_one_step(name):
             assert run.step()[0]
         if step < 2:
             assert bool(caught) == (step == 1 and (is_odd() or name == "Lamb"))
-    assert not any(isinstance(where, str) for where in run.inner._runtime.engine.placements.values())
+    assert not run.inner._stepper.eager_parameters
 
 
 @case(

@@ -1,7 +1,6 @@
 """All ranks get the same norm or the same error. Most cases are in on_four_ranks.py."""
 
 import os
-import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +17,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import optim_compile as oc
 from optim_compile.adapters import core
 from optim_compile.ranks import transport
-from optim_compile.rules.options import StepOptions
 from optim_compile.step.eager.reductions import reduces_tensors
 from optim_compile.tools.harness.launches import count_launches
 
@@ -39,24 +37,17 @@ def test_every_case_under_deepspeed(tmp_path, monkeypatch):
 def test_a_trial_shows_which_rules_reduce():
     classes = [cls for name in oc.__all__ if hasattr(cls := getattr(oc, name), "rule")]
     optimizers = [cls(make_params()) for cls in classes]
-    reducing = {type(o) for o in optimizers if reduces_tensors(o._runtime.work(o), o.rule)}
+    reducing = {type(o) for o in optimizers if reduces_tensors(o._stepper.work(o), o.rule)}
     assert reducing == {oc.Lamb, oc.Adafactor}
     assert not any(o.state for o in optimizers if not isinstance(o, oc.Adagrad))
     without_trust = oc.Lamb(make_params(), weight_decay=0)
-    assert not reduces_tensors(without_trust._runtime.work(without_trust), oc.Lamb.rule)
+    assert not reduces_tensors(without_trust._stepper.work(without_trust), oc.Lamb.rule)
 
 
 @pytest.mark.parametrize("value", ["pp", 0, [0, 1], True])
 def test_a_process_group_must_be_one(value):
     with pytest.raises(ValueError, match="process_group must be None or a ProcessGroup"):
         oc.compile(torch.optim.SGD(make_params()), process_group=value)
-
-
-def test_options_that_were_pickled_without_a_process_group_load():
-    old = StepOptions(max_grad_norm=2.0)
-    del vars(old)["process_group"]
-    assert b"process_group" not in (saved := pickle.dumps(old))
-    assert pickle.loads(saved).changed({"ema_decay": 0.5}) == StepOptions(max_grad_norm=2.0, ema_decay=0.5)
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **
 def test_an_elementwise_loop_becomes_one_kernel(update, path):
     ours, launches, caught = train_both(lambda params: Loop(params, update), path)
     assert (launches.total, caught) == (2 if update is tensor_counter and path != "compiled" else 1, [])
-    assert launches.kernels == launches.total and ours._runtime.graphs <= 4
+    assert launches.kernels == launches.total and ours._stepper.tracer.graphs <= 4
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_a_step_that_keeps_recompiling_settles_on_eager():
         p.sub_(p.grad, alpha=[0.1 / (index + 1) for index in range(40)][group["step"]])
 
     ours, launches, caught = train_both(lambda params: Loop(params, indexes_by_step), steps=14)
-    assert launches.kernels == 0 and ours._runtime.graphs == 8
+    assert launches.kernels == 0 and ours._stepper.tracer.graphs == 8
     assert len(caught) == 1 and "keeps recompiling" in caught[0]
 
 

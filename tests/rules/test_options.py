@@ -206,7 +206,7 @@ def test_under_torch_compile(name, form, graphs):
             )
         if form == "state":
             torch.testing.assert_close(seen[-1], ours.state[first]["param_ema"] * 2)
-    assert graphs() == 1 and len(ours._runtime.engine.kernels_used) == 1
+    assert graphs() == 1 and ours._stepper.kernel_count == 1
 
 
 @every_path

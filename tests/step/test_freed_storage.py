@@ -6,7 +6,6 @@ from support import Pair, make_params, params_of, set_grads, step_checked
 from test_reroll import Loop
 
 import optim_compile as oc
-from optim_compile.runtime import checks
 
 SHAPES = [(4, 3), (2, 5), (3, 3)]
 
@@ -76,18 +75,11 @@ def test_a_view_of_a_freed_buffer(kind, victim, steps):
     torch.testing.assert_close(others, before, rtol=0, atol=0)
 
 
-@pytest.fixture(params=["in C++", "in Python"])
-def either_walk(request, monkeypatch):
-    assert checks._walk() is not checks._walk_in_python
-    if request.param == "in Python":
-        monkeypatch.setattr(addresses, "_walk", lambda: checks._walk_in_python)
-
-
 @pytest.mark.parametrize(
     "victim", [lambda p, state: p, lambda p, state: p.grad, lambda p, state: state["exp_avg"]]
 )
 @pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="it needs a newer torch")
-def test_a_storage_that_shrinks_where_it_lies(victim, either_walk):
+def test_a_storage_that_shrinks_where_it_lies(victim, either_checks):
     pair = Pair("Adam", "compiled")
     pair.step(times=2)
     first, *_, last = params_of(pair.ours)
@@ -113,13 +105,15 @@ def test_a_storage_that_shrinks_where_it_lies(victim, either_walk):
         lambda t: t.view(torch.complex64)[3::2],
     ],
 )
-def test_a_view_fits_up_to_its_last_byte(view, either_walk):
+def test_a_view_fits_up_to_its_last_byte(view, either_checks):
     base = torch.ones(24)
     tensors = [torch.empty(0), base[30:], view(base)]
-    assert list(checks.addresses_of(tensors)) == [tensor.data_ptr() for tensor in tensors]
+    assert memoryview(either_checks.spans_of(tensors)).cast("q")[::2].tolist() == [
+        x.data_ptr() for x in tensors
+    ]
     base.untyped_storage().resize_(base.nbytes - 1)
-    assert checks.addresses_of(tensors) is None
-    assert checks.addresses_of(tensors[:2]) is not None
+    assert either_checks.spans_of(tensors) is None
+    assert either_checks.spans_of(tensors[:2]) is not None
 
 
 def test_the_freed_indices_of_a_sparse_gradient():

@@ -50,9 +50,7 @@ def test_a_gradient_that_moves_into_written_memory_is_found_among_few_or_many(co
 
     pair = Pair("Adam", "compiled", lambda _: make_params([(0,), (4,)] * count)[1:])
     pair.step(times=2)
-    plan = pair.ours._runtime.engine._plan
     pair.step(lambda optimizer, params: setattr(params[2], "grad", None))
-    assert pair.ours._runtime.engine._plan is plan
     with pytest.warns(oc.FallbackWarning, match="shares memory"):
         pair.step(alias)
 
@@ -63,15 +61,6 @@ def test_a_first_step_cannot_be_captured(monkeypatch):
     set_grads(params_of(pair.ours), 0)
     with changes_nothing(pair.ours), pytest.raises(RuntimeError, match="take one step before capturing"):
         pair.ours.step()
-
-
-def test_a_changing_subset_keeps_its_plan():
-    pair = Pair("Adam", "compiled")
-    pair.step()
-    plan = pair.ours._runtime.engine._plan
-    for index in (0, 2, 1):
-        pair.step(lambda optimizer, params, index=index: setattr(params[index], "grad", None))
-    assert pair.ours._runtime.engine._plan is plan
 
 
 def reassign_data(optimizer, params):

@@ -26,7 +26,7 @@ PLANTED = textwrap.dedent("""
         param.sub_(grad, alpha=h.lr)
 
     def off_in_the_kernel(param, grad, state, h):
-        param.sub_(grad, alpha=h.lr * (1.01 if torch.is_tensor(h.lr) else 1))
+        param.sub_(grad, alpha=h.lr * (1 if type(h.lr) is float else 1.01))
 
     class Plain(oc.SGD):
         rule = Rule(sgd, scalars=("lr",))
@@ -196,10 +196,10 @@ def test_a_fallback_fails_with_its_cause(run, monkeypatch):
 
 
 def test_an_extra_launch_fails(run, monkeypatch):
-    from optim_compile.step.buckets import Bucket
+    from optim_compile.runtime.launch import Launch
 
-    launch = Bucket.launch
-    monkeypatch.setattr(Bucket, "launch", lambda *args: (launch(*args), torch.empty(1).zero_())[0])
+    launch = Launch.run
+    monkeypatch.setattr(Launch, "run", lambda *args: (launch(*args), torch.empty(1).zero_())[0])
     status, output = run("-k", "adagrad-eps")
     assert status == 1
     assert "adagrad-eps [cpp]: launches: expected 1, actual 2" in output
