@@ -104,7 +104,7 @@ def load(library: Path) -> list[Callable[..., Any]]:
     """Raises OSError or AttributeError if torch or Python is laid out in an unknown way."""
     functions = [ctypes.pythonapi[name] for name in _FROM_PYTHON.split()]
     functions += [_torch_library()[f"aoti_torch_{name}"] for name in _FROM_TORCH.split()]
-    words = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    words: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         words += *map(id, (None, True, False, _GRAD)), *_places()
     imports = (ctypes.c_size_t * len(words))(*words)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -68,6 +67,7 @@ class SteppedOptimizer(Optimizer):
     # `compile` sets this on the class that it derives from the optimizer's own.
     _uncompiled: ClassVar[Any] = None
     _has_own_step: ClassVar[bool]  # It is False if a subclass overrides `step`.
+    _last_namesake: ClassVar[type]
     _stepper: Stepper
     _opt_called: bool
     # Only the options that need them add these.
@@ -77,6 +77,11 @@ class SteppedOptimizer(Optimizer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Gives each class its own copy of `step`, which presents itself as the step that it replaces."""
         super().__init_subclass__(**kwargs)
+        later = cls.__mro__[cls.__mro__.index(SteppedOptimizer) :]
+        namesakes = [
+            base for base in later if Optimizer in base.__bases__ and base in vars(torch.optim).values()
+        ]
+        cls._last_namesake = namesakes[-1] if namesakes else SteppedOptimizer
         is_first = SteppedOptimizer in cls.__bases__ and "step" not in vars(cls)
         cls._has_own_step = is_first or core.is_step_code(getattr(cls.step, "__code__", None))
         if cls._has_own_step:
@@ -99,7 +104,7 @@ class SteppedOptimizer(Optimizer):
 
     def _past_namesakes(self) -> Any:
         """`super()`, less the `torch.optim` classes that ours derive from only to pass `isinstance`."""
-        return super(_last_namesake(type(self)), self)
+        return super(self._last_namesake, self)
 
     def _new_stepper(self, settings: CompileSettings | None) -> Stepper:
         raise NotImplementedError
@@ -208,13 +213,6 @@ class SteppedOptimizer(Optimizer):
                 del attributes["found_inf"]
                 attributes.pop("grad_scale", None)
             raise
-
-
-@cache
-def _last_namesake(cls: type) -> type:
-    later = cls.__mro__[cls.__mro__.index(SteppedOptimizer) :]
-    namesakes = [base for base in later if Optimizer in base.__bases__ and base in vars(torch.optim).values()]
-    return namesakes[-1] if namesakes else SteppedOptimizer
 
 
 def stepper_of(optimizer: object) -> Stepper | None:

@@ -43,10 +43,9 @@ def _step_code(cls: type[Optimizer]) -> StepCode:
 
 def rule_of(cls: type[Optimizer]) -> Rule | None:
     """Without the options. For a stock class it is that of ours, unless its step has been patched."""
-    cls = getattr(cls, "_uncompiled", None) or cls
     if issubclass(cls, RuleOptimizer):
         return cls.rule
-    code = _step_code(cls)
+    code = _step_code(getattr(cls, "_uncompiled", None) or cls)
     return getattr(_COUNTERPARTS[code.stock], "rule", None) if code.stock and code.is_stock else None
 
 
@@ -66,7 +65,7 @@ def _foreign_stepper(optimizer: SteppedOptimizer, settings: CompileSettings) -> 
 
 
 def restore_compiled(
-    base: type[Optimizer], strict: bool, backend: str | None, options: StepOptions | Mapping[str, Any]
+    base: type, strict: bool, backend: str | None, options: StepOptions | Mapping[str, Any]
 ) -> Optimizer:
     """A compiled optimizer without groups or state. Pickles name this function, and then fill those in."""
     optimizer: Any = Optimizer.__new__(_compiled_class(base))

@@ -52,7 +52,7 @@ class Team:
         device = torch.device("cpu") if device.type == "meta" else device
         facts = group, peers, device, list(map(type, params))
         if facts != self._facts or self._shardings_of(params) != self._shardings:
-            splits = [split for split in (peers and peers.group, group) if split is not None]
+            splits = [split for split in (peers.group if peers else None, group) if split is not None]
             self.layout, self.device = Layout(params, splits), device
             self._facts, self._shardings = facts, self._shardings_of(params)
             # Torch's back end for dry runs sums nothing, so no roll call would ever add up.

@@ -56,7 +56,7 @@ class PointerTable:
         self._bind_natively = checks().bind
         self._description = self._bind_natively and _described(signature)
         self._written_count = sum([column.is_written for column in signature.columns])
-        self._types = [torch.nn.Parameter, Tensor]  # These have been found to have plain storage.
+        self._types: list[type] = [torch.nn.Parameter, Tensor]  # These have been found to have plain storage.
         self.measures = array("q")  # They are kept by index, so that they outlast a change of the rows.
         self.is_resized = False  # `bind` sets this, and whoever uses the shapes clears it.
         self.written: list[Tensor] = _NOTHING

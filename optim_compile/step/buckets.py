@@ -71,9 +71,8 @@ class GatheredBucket(Bucket):
         return [span._replace(owner=self._indices[span.owner]) for span in super().spans()]
 
     def _columns(self, work: Work) -> list[list[Any]]:
-        grads, params, states = (
-            list(map(source.__getitem__, self._indices)) for source in (work.grads, work.params, work.states)
-        )
+        sources: list[list[Any]] = [work.grads, work.params, work.states]
+        grads, params, states = (list(map(source.__getitem__, self._indices)) for source in sources)
         keys = self.spec.variant.state_keys
         return [grads, params, *([state and state.get(key) for state in states] for key in keys)]
 

@@ -266,7 +266,8 @@ class Plan:
 
     def _run(self, work: Work, eager: Sequence[Slot], has_new_state: bool, waits: bool) -> Flag:
         """Whatever can refuse the step comes before any launch."""
-        agreement, found_inf = work.agreement, work.found_inf
+        agreement = work.agreement
+        found_inf: Flag = work.found_inf
         if agreement is not None:
             scalar_rows(work, has_new_state)  # A bad hyperparameter must be found before the roll call.
             announce(work, agreement, eager, [i for i, why in self.eager.items() if why != _EAGER_ELSEWHERE])

@@ -43,7 +43,7 @@ class ProcedureStepper(Stepper):
         super().__init__(optimizer, settings)
         self.procedure, self._kernels = procedure, KernelLists(self.name, self.backend, self.fallbacks)
 
-    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:  # type: ignore[override]
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:
         uses_kernels = self.uses_kernels(optimizer, is_compiled)
         lists = self._kernels if uses_kernels else EagerLists()
         self.refuse_step_on_average()

@@ -42,7 +42,7 @@ class RuleStepper(Stepper):
     def work(self, optimizer: Optimizer, uses_kernels: bool = False) -> Work:
         return Work.of(optimizer, self.rule, self.options, dict(self._shared), self.unstarted, uses_kernels)
 
-    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:  # type: ignore[override]
+    def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:
         loss = None if closure is None else loss_of(closure)
         uses_kernels = self.uses_kernels(optimizer, is_compiled)
         self.update(self.work(optimizer, uses_kernels), uses_kernels)

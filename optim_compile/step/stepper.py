@@ -90,8 +90,8 @@ class Stepper:
 
     def uses_kernels(self, optimizer: Optimizer, is_compiled: bool) -> bool:
         for group in () if is_compiled else optimizer.param_groups:
-            is_compiled = is_compiled or group.get("fused")
-        return bool(is_compiled) and not optimizer.defaults.get("differentiable") and not is_faking()
+            is_compiled = is_compiled or bool(group.get("fused"))
+        return is_compiled and not optimizer.defaults.get("differentiable") and not is_faking()
 
     def refuse_step_on_average(self) -> None:
         if self.shows_average:

@@ -108,9 +108,8 @@ def test_a_storage_that_shrinks_where_it_lies(victim, either_checks):
 def test_a_view_fits_up_to_its_last_byte(view, either_checks):
     base = torch.ones(24)
     tensors = [torch.empty(0), base[30:], view(base)]
-    assert memoryview(either_checks.spans_of(tensors)).cast("q")[::2].tolist() == [
-        x.data_ptr() for x in tensors
-    ]
+    starts = memoryview(either_checks.spans_of(tensors)).cast("q")[::2]
+    assert starts.tolist() == [tensor.data_ptr() for tensor in tensors]
     base.untyped_storage().resize_(base.nbytes - 1)
     assert either_checks.spans_of(tensors) is None
     assert either_checks.spans_of(tensors[:2]) is not None
