@@ -13,7 +13,7 @@ from triton.runtime import driver
 import optim_compile as oc
 from optim_compile.lowerings.ir.stages import Schedule
 from optim_compile.rules.transforms import GRAD_SQUARE
-from optim_compile.runtime import cpp_backend, triton_backend
+from optim_compile.runtime import cpp_backend, cpp_compiler, triton_backend
 from optim_compile.runtime.kernels import locate
 from optim_compile.step.spec import KernelSpec
 
@@ -34,11 +34,11 @@ def fullest(name):
 
 def assert_vectorised(spec, monkeypatch, tmp_path):
     if "Free Software Foundation" not in subprocess.check_output(
-        [*cpp_backend._compiler(), "--version"], text=True
+        [*cpp_compiler.command(), "--version"], text=True
     ):
         pytest.skip("reads GCC's report")
     report, schedule = tmp_path / "report", Schedule(spec.lower())
-    monkeypatch.setenv("CXX", shlex.join([*cpp_backend._compiler(), f"-fopt-info-vec-optimized={report}"]))
+    monkeypatch.setenv("CXX", shlex.join([*cpp_compiler.command(), f"-fopt-info-vec-optimized={report}"]))
     source = cpp_backend.build(schedule, tmp_path / "kernel.so")["source"]
     assert "#include" not in source
     lines = [line.strip() for line in source.splitlines()]

@@ -1,14 +1,15 @@
-"""The shape table of a C++ kernel: how tensors are cut into blocks and batches, and their scratch memory."""
+"""What a C++ kernel is given: its arguments, and a shape table of blocks, batches and scratch memory."""
 
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..ir.program import Domain, Value
 from ..ir.stages import Schedule
 from ..ir.table import Shape, scratch_dtype
 
-_WIDE_TILE = 256  # as in cpp_library.AXES
+_WIDE_TILE = 256  # as in library.AXES
 _BLOCK_POINTS = 1 << 14
 _BAND_ROWS = 64
 # All stages run over this many elements before the next are touched, so that later ones hit the cache.
@@ -19,6 +20,21 @@ DOMAINS = [domain for domain in Domain if domain]
 BATCH_END = len(Shape._fields)  # in the first row of a batch, the row after its last
 FIRST_CUT = BATCH_END + 1  # a period and a unit for each of DOMAINS
 FIRST_AREA = FIRST_CUT + 2 * len(DOMAINS)
+
+
+class Arguments(NamedTuple):
+    """The `Arguments` of `library.LAUNCH`, as 64-bit words. All but `stage` and `rows` are addresses."""
+
+    scalars: int
+    stage: int
+    threads: int
+    pointers: int
+    shapes: int
+    slots: int
+    scratch: int
+    rows: int
+    starts: int
+    sum: int
 
 
 class Area(NamedTuple):
@@ -59,17 +75,29 @@ def is_batched(schedule: Schedule) -> bool:
     return len(schedule.loops) > 1
 
 
-def shape_table(shapes: Sequence[Shape], areas: Sequence[Area], batched: bool) -> tuple["array[int]", int]:
+@lru_cache(maxsize=1024)
+def _row_of(shape: Shape, areas: tuple[Area, ...]) -> tuple[bytes, int, tuple[int, ...]]:
+    """Returns the shape's row with zeros for its batch and offsets, its size, and each area's words."""
+    cuts = (number for domain in DOMAINS for number in _cut(shape, domain))
+    row = array("q", [*shape, 0, *cuts, *[0] * len(areas)])
+    return row.tobytes(), shape.size(), tuple(_words(area, shape) for area in areas)
+
+
+def shape_table(shapes: Sequence[Shape], areas: tuple[Area, ...], batched: bool) -> tuple["array[int]", int]:
     """The table, and the words of scratch memory that it needs. Batches take turns with that memory."""
-    rows: list[list[int]] = []
+    known = {shape: _row_of(shape, areas) for shape in set(shapes)}
+    rows, width = [known[shape] for shape in shapes], FIRST_AREA + len(areas)
+    by_row = array("q", b"".join([row for row, _, _ in rows]))
     first = elements = used = most = 0
-    for shape in shapes:
-        if batched and (elements + shape.size() > 2 * _BATCH_ELEMENTS or elements >= _BATCH_ELEMENTS):
-            first, elements, used = len(rows), 0, 0
-        rows.append([*shape, 0, *(number for domain in DOMAINS for number in _cut(shape, domain))])
-        rows[first][BATCH_END], elements = len(rows), elements + shape.size()
-        for area in areas:
-            rows[-1].append(used)
-            used += _words(area, shape)
-        most = max(most, used)
-    return array("q", [number for column in zip(*rows) for number in column]), most
+    for number, (_, size, area_words) in enumerate(rows):
+        if batched and (elements + size > 2 * _BATCH_ELEMENTS or elements >= _BATCH_ELEMENTS):
+            first, elements, used, most = number, 0, 0, max(most, used)
+        by_row[first * width + BATCH_END] = number + 1
+        elements += size
+        for place, words in enumerate(area_words, number * width + FIRST_AREA):
+            by_row[place] = used
+            used += words
+    by_column = array("q")
+    for column in range(width):
+        by_column += by_row[column::width]
+    return by_column, max(most, used)

@@ -2,8 +2,35 @@
 
 from ..ir import rounding
 
-BASICS = """\
+# The memory floor is built on this part too.
+LOOPS = """\
 typedef long long i64;
+// VECTORISE promises that a loop's turns are independent. VECTORISE_FEW is for a small, fixed number of
+// turns, which would otherwise be unrolled before the vectoriser sees them.
+#ifdef __clang__
+#define VECTORISE _Pragma("clang loop vectorize(assume_safety)")
+#define VECTORISE_FEW VECTORISE
+#else
+#define VECTORISE _Pragma("GCC ivdep")
+#define VECTORISE_FEW VECTORISE _Pragma("GCC unroll 1")
+#endif
+// Torch's own threads. Its functions arrive as pointers, so that we link against nothing.
+struct Threads {
+  int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*run)(i64, i64, void*), void* context);
+  int (*get_count)(unsigned* count);
+  bool may_be_broken;  // by a fork
+  i64 count() const {
+    unsigned count;
+    return get_count(&count) ? 1 : count;
+  }
+  // Calls `run(begin, end)` in each thread, with an even part of the numbers below `count`.
+  template <class Run> void split(i64 count, Run run) const {
+    parallel_for(0, count, 1, [](i64 begin, i64 end, void* run) { (*(Run*)run)(begin, end); }, &run);
+  }
+};
+"""
+
+BASICS = """\
 typedef unsigned short bf16;
 static inline float widen(float x) { return x; }
 static inline double widen(double x) { return x; }
@@ -52,37 +79,125 @@ struct Row {
 };
 """
 
-# Compilers do not vectorise float16 casts on x86, so such operands pass through small float tiles.
+# It follows BASICS, and the constants that `printer` puts before it.
+LAUNCH = """\
+struct Arguments {
+  const double* scalars;
+  i64 stage;  // negative for all
+  const Threads* threads;
+  Row table;
+  i64* starts;  // scratch, of rows + 1 words
+  double* sum;  // of the first result
+};
+const i64 SERIAL_BELOW = 32768, TORCH_GRAIN = 32768, LARGEST_SHARE = 1 << 20, ALIGNMENT = 128;
+
+static i64 thread_count(const Arguments& a, i64 points) {
+  if (points < SERIAL_BELOW) return 1;
+  // Threads that a fork may have broken are used only where eager would use them too.
+  bool is_safe = !a.threads->may_be_broken;
+  for (i64 r = 0; r < a.table.rows && !is_safe; ++r) is_safe = (a.table + r).word(NUMEL) > TORCH_GRAIN;
+  return is_safe ? a.threads->count() : 1;
+}
+
+// Threads share out the points, not the tensors, so one large tensor keeps all of them busy.
+static void run_loop(const Arguments& a, i64 first, i64 last, i64 (*size)(const Row&),
+                     void (*loop)(const Row&, i64, i64)) {
+  const Row table = a.table;
+  i64 *const starts = a.starts, total = 0;
+  for (i64 r = first; r < last; ++r) {
+    starts[r] = total;
+    if ((table + r).word(NUMEL) != ABSENT) total += size(table + r);
+  }
+  starts[last] = total;
+  const i64 threads = thread_count(a, total), shares = (total / (threads * LARGEST_SHARE) + 1) * threads;
+  const i64 share = (total / shares / ALIGNMENT + 1) * ALIGNMENT;
+  const auto run_share = [=](i64 number) {
+    const i64 from = (GOES_BACKWARDS ? shares - 1 - number : number) * share, to = least(from + share, total);
+    i64 r = first;
+    for (i64 above = last; above - r > 1;) {
+      const i64 middle = (r + above) / 2;
+      if (starts[middle] <= from) r = middle; else above = middle;
+    }
+    for (; starts[r] < to; ++r) {
+      const i64 begin = from > starts[r] ? from - starts[r] : 0, end = least(to, starts[r + 1]) - starts[r];
+      if (begin < end) loop(table + r, begin, end);
+    }
+  };
+  // Unless shares are fixed, each thread takes the next one that is left, so a slow thread takes fewer.
+  i64 taken = 0;
+  const auto run_shares = [=, &taken](i64 begin, i64 end) __attribute__((noinline)) {
+    if (!HAS_FIXED_SHARES) end = shares;
+    for (i64 n; (n = HAS_FIXED_SHARES ? begin++ : __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < end;)
+      run_share(n);
+  };
+  if (threads == 1) run_shares(0, shares); else a.threads->split(shares, run_shares);
+}
+"""
+
+# On x86, GCC before 12 and clang before 15 have no float16 type, and later ones do not vectorise its casts.
+# So a float16 is its bits there, and such operands pass through small float tiles.
 FLOAT16 = """\
-typedef _Float16 f16;
-static inline float widen(f16 x) { return x; }
-#if defined(__AVX512F__)
-#define LANES 16
-#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps512_mask(x, floats{}, -1, 4)
-#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph512_mask(x, 0, halves{}, -1)
-#elif defined(__F16C__)
-#define LANES 8
-#define WIDEN_LANES(x) __builtin_ia32_vcvtph2ps256(x)
-#define NARROW_LANES(x) __builtin_ia32_vcvtps2ph256(x, 0)
+static inline int bits_of(float x) { return __builtin_bit_cast(int, x); }
+static inline float float_of(int bits) { return __builtin_bit_cast(float, bits); }
+// The addition drops the bits that a float16 of this size lacks, and rounds to even.
+static inline float round_to_float16(float x) {
+  const float size = __builtin_fabsf(x), power = float_of(bits_of(x) & 0x7f800000);
+  const float shift = pick(power < 0x1p-14f, 0x1p-14f, pick(power > 0x1p15f, 0x1p15f, power)) * 0x1p13f;
+  const float rounded = size + shift - shift;
+  return __builtin_copysignf(pick(rounded > 65504, __builtin_inff(), rounded), x);
+}
+#ifdef __aarch64__
+typedef __fp16 f16;
+static inline float widen(const f16& x) { return x; }
+template <class U> static inline void narrow(f16& to, U x) { to = (float)x; }
+#else
+enum f16 : unsigned short {};
+const int EXPONENT_GAP = (127 - 15) << 23;
+static inline float widen(f16 x) {
+  const int size = x & 0x7fff, moved = (size << 13) + EXPONENT_GAP;
+  const float normal = float_of(blend<int>(size >= 0x7c00, moved + EXPONENT_GAP, moved));
+  return float_of(bits_of(pick(size < 0x400, size * 0x1p-24f, normal)) | (unsigned)(x & 0x8000) << 16);
+}
+template <class U> static inline void narrow(f16& to, U x) {
+  const float rounded = round_to_float16((float)x), size = __builtin_fabsf(rounded);
+  const int bits = bits_of(size), gap = blend<int>(bits >= 0x7f800000, 2 * EXPONENT_GAP, EXPONENT_GAP);
+  // Floats near a half lie as far apart as subnormal float16s do.
+  const int narrowed = blend<int>(size < 0x1p-14f, bits_of(size + 0.5f) - bits_of(0.5f), (bits - gap) >> 13);
+  to = (f16)(narrowed | (bits_of(rounded) >> 16 & 0x8000));
+}
 #endif
-#ifdef LANES
+#ifdef __F16C__
+#ifdef __AVX512F__
+const i64 LANES = 16;
+#else
+const i64 LANES = 8;
+#endif
 typedef short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#endif
+// GCC and clang have different built-in functions for these instructions.
+#define WIDEN(to, from) __asm__("vcvtph2ps %1, %0" : "=x"(to) : "x"(from))
+#define NARROW(to, from) __asm__("vcvtps2ph $0, %1, %0" : "=x"(to) : "x"(from))
 static inline void widen_tile(float* to, const f16* from, i64 n) {
   i64 i = 0;
-#ifdef LANES
-  for (; i + LANES <= n; i += LANES) *(floats*)(to + i) = WIDEN_LANES(*(const halves*)(from + i));
-#endif
-  for (; i < n; ++i) to[i] = from[i];
+  for (; i + LANES <= n; i += LANES) WIDEN(*(floats*)(to + i), *(const halves*)(from + i));
+  for (; i < n; ++i) WIDEN(to[i], float_of(from[i]));
 }
 static inline void narrow_tile(f16* to, const float* from, i64 n) {
   i64 i = 0;
-#ifdef LANES
-  for (; i + LANES <= n; i += LANES) *(halves*)(to + i) = NARROW_LANES(*(const floats*)(from + i));
-#endif
-  for (; i < n; ++i) to[i] = (f16)from[i];
+  for (; i + LANES <= n; i += LANES) NARROW(*(halves*)(to + i), *(const floats*)(from + i));
+  for (float narrowed; i < n; ++i) {
+    NARROW(narrowed, from[i]);
+    to[i] = (f16)(bits_of(narrowed) & 0xffff);
+  }
 }
+#else
+static inline void widen_tile(float* to, const f16* from, i64 n) {
+  VECTORISE for (i64 i = 0; i < n; ++i) to[i] = widen(from[i]);
+}
+static inline void narrow_tile(f16* to, const float* from, i64 n) {
+  VECTORISE for (i64 i = 0; i < n; ++i) narrow(to[i], from[i]);
+}
+#endif
 """
 
 NOISE = (
@@ -185,12 +300,10 @@ template <class Op, class T> static inline double fold_run(const T* from, i64 n)
   for (i64 i = 0; i < 16; ++i) lanes[i] = Op::start;
   i64 at = 0;
   for (; at + 16 <= n; at += 16)
-#pragma omp simd
-    for (i64 i = 0; i < 16; ++i) lanes[i] = Op::of(lanes[i], from[at + i]);
+    VECTORISE_FEW for (i64 i = 0; i < 16; ++i) lanes[i] = Op::of(lanes[i], from[at + i]);
   T total = Op::start;
   if (at) {
-#pragma omp simd
-    for (i64 i = 0; i < 8; ++i) lanes[i] = Op::of(lanes[i], lanes[i + 8]);
+    VECTORISE_FEW for (i64 i = 0; i < 8; ++i) lanes[i] = Op::of(lanes[i], lanes[i + 8]);
     for (i64 i = 0; i < 4; ++i) total = Op::of(total, Op::of(lanes[i], lanes[i + 4]));
   }
   for (; at < n; ++at) total = Op::of(total, from[at]);
@@ -204,7 +317,7 @@ static inline void fold_rows(T* to, const T* from, const Tile& t, double& carry)
   } else if (t.width == 1) {
     __builtin_memcpy(to, from, t.n * sizeof(T));
   } else if (t.width == 3) {  // most convolutions
-#pragma omp simd
+    VECTORISE
     for (i64 r = 0; r < t.n / 3; ++r) to[r] = Op::of(Op::of(from[3 * r], from[3 * r + 1]), from[3 * r + 2]);
   } else {
     for (i64 at = 0; at < t.n; at += t.width) *to++ = fold_run<Op>(from + at, t.width);
@@ -219,8 +332,7 @@ static inline void fold_columns(T* to, double* band, const T* from, const Tile& 
     if (t.begin - band_begin < t.width)
       for (i64 i = 0; i < length; ++i) band[i] = Op::start;
     for (i64 at = 0; at < t.n; at += length)
-#pragma omp simd
-      for (i64 i = 0; i < length; ++i) band[i] = Op::of(band[i], (double)from[at + i]);
+      VECTORISE for (i64 i = 0; i < length; ++i) band[i] = Op::of(band[i], (double)from[at + i]);
     return;
   }
   T totals[WIDE_TILE + CHUNK];
@@ -230,7 +342,7 @@ static inline void fold_columns(T* to, double* band, const T* from, const Tile& 
       T lanes[CHUNK];
       __builtin_memcpy(lanes, from + at + c, sizeof lanes);
       for (i64 r = 1; r < t.height; ++r)
-#pragma omp simd
+        VECTORISE_FEW
         for (i64 i = 0; i < CHUNK; ++i) lanes[i] = Op::of(lanes[i], from[at + r * t.width + c + i]);
       __builtin_memcpy(totals + count + c, lanes, sizeof lanes);
     }

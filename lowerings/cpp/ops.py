@@ -61,7 +61,7 @@ _OPS = {
     "logical_xor": "(bool){0} ^ (bool){1}",
     "logical_not": "!{0}",
     "round_to_bfloat16": "round_to_bfloat16(with_plain_nan({0}))",
-    "round_to_float16": "(float)(_Float16){0}",
+    "round_to_float16": "round_to_float16({0})",
     "noise_key": f"mixed((unsigned)(i64){{0}} + {{1}} * {rounding.STREAM_STRIDE}u)",
     "noise": "mixed((unsigned)at + (unsigned)i + {0})",
     "round_by_low_bits": "round_by({0}, {1} & 0xffffu)",

@@ -1,4 +1,4 @@
-"""Prints a `Program` as one OpenMP kernel over a table. It includes no header, so it builds in a blink."""
+"""Prints a `Program` as one C++ kernel over a table. It includes no header, so it builds in a blink."""
 
 from string import Template
 from textwrap import indent
@@ -18,62 +18,44 @@ _SPREADS = {Domain.MATRIX: "spread_matrices", Domain.ROW: "spread_rows", Domain.
 
 _KERNEL = Template("""\
 $library
-const i64 SERIAL_BELOW = 32768, LARGEST_SHARE = 1 << 20, ALIGNMENT = 128;
-
-// Threads share out the points, not the tensors, so one large tensor keeps all of them busy.
-static void run_loop(const Row table, i64 first, i64 last, i64* starts, int threads, i64 (*size)(const Row&),
-                     void (*loop)(const Row&, i64, i64)) {
-  i64 total = 0;
-  for (i64 r = first; r < last; ++r) {
-    starts[r] = total;
-    if ((table + r).word($numel) != $absent) total += size(table + r);
-  }
-  starts[last] = total;
-  if (total < SERIAL_BELOW) threads = 1;
-  const i64 shares = (total / (threads * LARGEST_SHARE) + 1) * threads;
-  const i64 share = (total / shares / ALIGNMENT + 1) * ALIGNMENT;
-  const auto run_share = [=](i64 number) {
-    const i64 from = $share_number * share, to = least(from + share, total);
-    i64 r = first;
-    for (i64 above = last; above - r > 1;) {
-      const i64 middle = (r + above) / 2;
-      if (starts[middle] <= from) r = middle; else above = middle;
-    }
-    for (; starts[r] < to; ++r) {
-      const i64 begin = from > starts[r] ? from - starts[r] : 0, end = least(to, starts[r + 1]) - starts[r];
-      if (begin < end) loop(table + r, begin, end);
-    }
-  };
-  if (threads == 1) {
-    for (i64 number = 0; number < shares; ++number) run_share(number);
-  } else {
-#pragma omp parallel for schedule($sharing) num_threads(threads)
-    for (i64 number = 0; number < shares; ++number) run_share(number);
-  }
-}
-
+const i64 NUMEL = $numel, SCALAR_ROW = $scalar_row, ABSENT = $absent;
+const bool GOES_BACKWARDS = $goes_backwards, HAS_FIXED_SHARES = $has_fixed_shares;
+$launch
 $functions
 
-// Runs one stage, or all of them for a negative number. `starts` is scratch, of rows + 1 words.
-extern "C" void $entry_point(const i64* pointers, const i64* shapes, double* slots, double* scratch,
-                             i64* starts, i64 rows, const double* scalars, int threads, int stage) {
-  const Row table = {pointers, shapes, slots, scratch, rows};
-  for (i64 word = 0; word < $result_count * rows; ++word) slots[word] = 0;
-  for (i64 first = 0, last; first < rows; first = last) {
+extern "C" void $entry_point(const Arguments& a) {
+  const Row table = a.table;
+  for (i64 word = 0; word < $result_count * table.rows; ++word) table.slots[word] = 0;
+  for (i64 first = 0, last; first < table.rows; first = last) {
     last = $batch_end;
-    const auto for_each_tensor = [=](auto function) {
-      for (i64 r = first; r < last; ++r)
-        if ((table + r).word($numel) != $absent)
-          function(table + r, scalars + (table + r).word($scalar_row) * $scalar_count);
-    };
 $stages
   }
+  double sum = 0;
+  for (i64 r = 0; $result_count > 0 && r < table.rows; ++r) sum += table.slots[r];
+  *a.sum = sum;
 }
 """)
+_BITS = {2: "short", 4: "int", 8: "i64"}
 
 
 def _block(header: str, lines: list[str]) -> list[str]:
     return [header + " {", *(f"  {line}" for line in lines), "}"]
+
+
+def _over_rows(name: str, before: list[str], body: list[str]) -> list[str]:
+    """Prints a function that runs `body` for each tensor of a batch that has a gradient."""
+    each = ["const Row row = table + r;", "if (row.word(NUMEL) == ABSENT) continue;", *body]
+    lines = ["const Row table = a.table;", *before, *_block("for (i64 r = first; r < last; ++r)", each)]
+    return _block(f"static void {name}(const Arguments& a, i64 first, i64 last)", lines)
+
+
+def _split_scalars(stage: Stage) -> tuple[list[Value], list[Value]]:
+    """Returns the maths on hyperparameters and counters alone, and then what is a tensor's own."""
+    own: dict[Value, None] = {}
+    for value in stage.scalars:
+        if value.is_reduction or value.op == "extent" or any(arg in own for arg in value.args):
+            own[value] = None
+    return [value for value in stage.scalars if value not in own], list(own)
 
 
 def _operator(reduction: Value) -> str:
@@ -94,7 +76,7 @@ def _blocks(domain: Domain) -> str:
 
 
 def _size(domain: Domain) -> str:
-    return f"row.word({table.NUMEL})" if domain is Domain.ELEMENT else " * ".join(_box(domain))
+    return "row.word(NUMEL)" if domain is Domain.ELEMENT else " * ".join(_box(domain))
 
 
 class _Printer:
@@ -118,24 +100,46 @@ class _Printer:
         ]
 
     def prepare(self, stage: Stage) -> list[str]:
-        program, scalars = self.program, self.program.positions(Kind.SCALAR)
+        """Prints a stage's scalar maths. A tensor with the inputs of the one before reuses its values."""
+        program, names, scalars = self.program, self.names, self.program.positions(Kind.SCALAR)
+        common, own = _split_scalars(stage)
 
         def read(value: Value) -> str:
             position = int(value.literal)
             if value.is_reduction:
                 return self.slot(value)
             if position in scalars:
-                return f"scalars[{scalars.index(position)}]"
+                return f"a.scalars[row.word(SCALAR_ROW) * {len(scalars)} + {scalars.index(position)}]"
             return f"widen(*{program.identifier(position)}_at)"
 
-        lines = [
-            *self.pointers(program.positions(Kind.COUNTER)),
-            *assignments(program, stage.scalars, read),
-            *(f"narrow(*{program.identifier(p)}_at, {self.names[v]});" for p, v in stage.counters.items()),
-            *(f"{self.slot(value)} = {self.names[value]};" for value in stage.hoisted),
-            *(f"row.slot({number}) = {self.names[v]};" for number, v in enumerate(stage.results)),
+        # Counters are compared by their bits, which tell the two zeros apart.
+        inputs = {"scalar_row": "row.word(SCALAR_ROW)"}
+        for position in (int(value.literal) for value in common if value.op == "load"):
+            if position not in scalars:
+                name, bits = program.identifier(position), _BITS[program.inputs[position].dtype.itemsize]
+                inputs[f"{name}_bits"] = f"__builtin_bit_cast({bits}, *{name}_at)"
+        used = {*stage.hoisted, *stage.counters.values(), *stage.results, *(x for v in own for x in v.args)}
+        kept = [value for value in common if value in used]
+        fields = [
+            *(f"i64 {name} = -1;" for name in inputs),
+            *(f"{TYPES[value.dtype]} {names[value]} = 0;" for value in kept),
         ]
-        return _block(f"static void prepare_{stage.number}(const Row& row, const double* scalars)", lines)
+        afresh = [
+            *(f"seen.{name} = {now};" for name, now in inputs.items()),
+            *assignments(program, common, read),
+            *(f"seen.{names[value]} = {names[value]};" for value in kept),
+        ]
+        has_changed = " || ".join(f"seen.{name} != {now}" for name, now in inputs.items())
+        body = [
+            *self.pointers(program.positions(Kind.COUNTER)),
+            *_block(f"if ({has_changed})", afresh),
+            *(f"const {TYPES[value.dtype]} {names[value]} = seen.{names[value]};" for value in kept),
+            *assignments(program, own, read),
+            *(f"narrow(*{program.identifier(p)}_at, {names[v]});" for p, v in stage.counters.items()),
+            *(f"{self.slot(value)} = {names[value]};" for value in stage.hoisted),
+            *(f"row.slot({number}) = {names[v]};" for number, v in enumerate(stage.results)),
+        ]
+        return _over_rows(f"prepare_{stage.number}", [f"struct {{ {' '.join(fields)} }} seen;"], body)
 
     def finish(self, loop: Loop) -> list[str]:
         """Combines what the blocks of one tensor left."""
@@ -147,15 +151,16 @@ class _Printer:
             elif value.domain is Domain.COLUMN:
                 arguments = [self.area("points", value), self.area("bands", value), *_box(loop.domain)]
                 lines.append(f"fold_bands<{_operator(value)}>({', '.join(arguments)}, blocks);")
-        return _block(f"static void finish_{loop.name}(const Row& row, const double*)", lines)
+        return _over_rows(f"finish_{loop.name}", [], lines)
 
     def stage(self, stage: Stage) -> list[str]:
-        lines = [f"for_each_tensor(prepare_{stage.number});"]
+        lines = [f"prepare_{stage.number}(a, first, last);"]
         for loop in stage.loops:
             size = f"[](const Row& row) {{ return {_size(loop.domain)}; }}"
-            lines.append(f"run_loop(table, first, last, starts, threads, {size}, {loop.name});")
-            lines += [f"for_each_tensor(finish_{loop.name});"] * bool(loop.reductions)
-        return _block(f"if (stage < 0 || stage == {stage.number})", lines)
+            lines.append(f"run_loop(a, first, last, {size}, {loop.name});")
+            if loop.reductions:
+                lines.append(f"finish_{loop.name}(a, first, last);")
+        return _block(f"if (a.stage < 0 || a.stage == {stage.number})", lines)
 
     def functions(self, stage: Stage) -> list[list[str]]:
         loops = (_LoopPrinter(self, loop).function() for loop in stage.loops)
@@ -206,8 +211,9 @@ class _LoopPrinter:
         lines = [f"n = least(end - begin, {self.tile});"]
         if self.has_axes:
             lines = [f"const Tile tile({', '.join(_box(self.loop.domain)[1:])}, begin, end);", "n = tile.n;"]
-        prefetches = (f"prefetch<{self.tile}>({name}_at + at);" for name in self.operands.values())
-        return [*lines, "const i64 at = begin;", *prefetches]
+        prefetches = [f"prefetch<{self.tile}>({name}_at + at);" for name in self.operands.values()]
+        # What lies after a tensor that is smaller than a tile is seldom needed next.
+        return [*lines, "const i64 at = begin;", *_block(f"if (end >= {self.tile})", prefetches)]
 
     def next_sparse_tile(self) -> list[str]:
         entries, _, width = _box(Domain.ELEMENT)
@@ -296,9 +302,11 @@ class _LoopPrinter:
 
     def function(self) -> list[str]:
         loop, printer, names = self.loop, self.printer, self.names
-        points = ["#pragma omp simd", *_block("for (i64 i = 0; i < n; ++i)", self.body())]
+        points = ["VECTORISE", *_block("for (i64 i = 0; i < n; ++i)", self.body())]
         tile = [*self.next_tile(), *self.before_body(), *points, *self.after_body()]
         tiles = _block("for (i64 n; begin < end; begin += n)", tile)
+        rounds_to_bfloat16 = any(value.op == "round_to_bfloat16" for value in self.program.live)
+        hoisted = "with_plain_nan({})" if rounds_to_bfloat16 else "{}"
         in_scratch = (*loop.borrowed, *loop.kept, *self.folded)
         lines = [
             *printer.pointers(loop.operands),
@@ -308,7 +316,7 @@ class _LoopPrinter:
                 for v in (*self.spread, *self.folded)
             ),
             *(
-                f"const {TYPES[v.dtype]} {names[v]} = with_plain_nan({printer.slot(v)});"
+                f"const {TYPES[v.dtype]} {names[v]} = {hoisted.format(printer.slot(v))};"
                 for v in loop.hoisted
             ),
             *assignments(self.program, loop.constants, printer.slot),
@@ -323,8 +331,10 @@ class _LoopPrinter:
 def _library(schedule: Schedule) -> str:
     program = schedule.program
     parts = {
+        library.LOOPS: True,
         library.BASICS: True,
-        library.FLOAT16: any(item.dtype == torch.float16 for item in program.inputs),
+        library.FLOAT16: any(item.dtype == torch.float16 for item in program.inputs)
+        or any(value.op == "round_to_float16" for value in program.live),
         library.NOISE: any(value.op == "noise" for value in program.live),
         library.REDUCTIONS: bool(schedule.totals or schedule.in_scratch),
         library.AXES: bool(schedule.in_scratch),
@@ -339,15 +349,17 @@ def generate(schedule: Schedule) -> str:
     stages = (line for stage in schedule.stages for line in printer.stage(stage))
     return _KERNEL.substitute(
         library=_library(schedule),
+        launch=library.LAUNCH,
         functions="\n\n".join(map("\n".join, functions)),
         stages=indent("\n".join(stages), "    "),
         entry_point=ENTRY_POINT,
-        batch_end=f"(table + first).shape({layout.BATCH_END})" if layout.is_batched(schedule) else "rows",
+        batch_end=f"(table + first).shape({layout.BATCH_END})"
+        if layout.is_batched(schedule)
+        else "table.rows",
         # A kernel that only reads goes backwards, so that the one after it starts in the cache.
-        share_number="number" if program.stores else "(shares - 1 - number)",
+        goes_backwards="false" if program.stores else "true",
         # So that each stage finds its elements in the cache of the core that had them last.
-        sharing="static" if layout.is_batched(schedule) else "dynamic",
-        scalar_count=len(program.positions(Kind.SCALAR)),
+        has_fixed_shares="true" if layout.is_batched(schedule) else "false",
         result_count=len(program.results),
         numel=table.NUMEL,
         scalar_row=table.SCALAR_ROW,

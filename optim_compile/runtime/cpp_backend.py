@@ -2,14 +2,9 @@
 
 import ctypes
 import hashlib
-import os
-import platform
-import shlex
-import shutil
-import subprocess
 from array import array
-from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,117 +12,106 @@ import numpy
 import torch
 from torch import Tensor
 
-from optim_compile.errors import KernelUnavailable
+from optim_compile.adapters.core import profiler_is_on
 from optim_compile.lowerings.cpp import layout, printer
 from optim_compile.lowerings.ir.stages import Schedule
 from optim_compile.lowerings.ir.table import Shape
 
-from . import thread_pool
+from . import cpp_compiler, thread_pool
 from .backend import ALL_STAGES, LAUNCH_RANGES, MakeLauncher, common_manifest, profiled
 from .cache import Manifest, fetch
 
 SUFFIX = ".so"
 _RANGE = LAUNCH_RANGES["cpp"]
-
-# None of these changes a value. Without contraction an element gets the same bits in the vector loop
-# and in its remainder, so results do not depend on how threads share the work.
-_FLAGS = ["-std=c++17", "-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
-_HOST_FLAGS = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-
-
-def _compiler() -> list[str]:
-    configured = shlex.split(os.environ.get("CXX", ""))
-    for name in configured[:1] or ("g++", "c++", "clang++"):
-        if path := shutil.which(name):
-            return [path, *configured[1:]]
-    tried = f"CXX is {configured[0]!r}" if configured else "install g++ or set CXX"
-    raise KernelUnavailable(f"no C++ compiler was found ({tried})")
-
-
-@cache
-def _processor() -> str:
-    features = {
-        name: value for name, value in torch.cpu.get_capabilities().items() if not name.startswith("num")
-    }
-    return repr((sorted(features.items()), platform.libc_ver()))
+_SCALARS, _STAGE = map(layout.Arguments._fields.index, ("scalars", "stage"))
+_ZERO = array("d", [0])
 
 
 def toolchain() -> str:
-    # The binary's size and date stand for its version: asking it would cost a warm start a process.
-    command = _compiler()
-    programs = [os.stat(path) for path in map(shutil.which, command) if path]
-    return repr((command, [(p.st_size, p.st_mtime_ns) for p in programs], _processor()))
-
-
-def _compile(source: str, artifact: Path) -> Manifest:
-    command = [*_compiler(), *_FLAGS, *_HOST_FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", str(artifact)]
-    try:
-        subprocess.run(command, input=source, capture_output=True, check=True, text=True, errors="replace")
-    except subprocess.CalledProcessError as error:
-        raise KernelUnavailable(f"the C++ compiler {command[0]} failed: {error.stderr[-2000:]}") from error
-    except OSError as error:
-        raise KernelUnavailable(f"the C++ compiler {command[0]} does not start: {error}") from error
-    return {}
+    return cpp_compiler.identity()
 
 
 def build_library(source: str) -> Path:
-    """For code that is no kernel."""
+    """Builds code that is no kernel. It may use neither headers, exceptions nor the C++ library."""
     from optim_compile.adapters.dynamo import compile_lock
+
+    def build(artifact: Path) -> Manifest:
+        cpp_compiler.compile_library(source, artifact)
+        return {}
 
     name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + ".library"
     with compile_lock:
-        return fetch(name, partial(_compile, source))[0]
-
-
-def library_of(source: str) -> ctypes.CDLL:
-    return ctypes.CDLL(str(build_library(source)))
+        return fetch(name, build)[0]
 
 
 def build(schedule: Schedule, artifact: Path) -> Manifest:
     source = printer.generate(schedule)
-    _compile(source, artifact)
+    cpp_compiler.compile_library(source, artifact)
     areas = list(layout.areas_of(schedule).values())
     return common_manifest(schedule, source) | {"areas": areas, "is_batched": layout.is_batched(schedule)}
 
 
 class _Launcher:
+    """Keeps the kernel's arguments in one block, because ctypes is slow to convert each of them."""
+
     def __init__(
-        self, function: Any, manifest: Manifest, table: "array[int]", shapes: Sequence[Shape]
+        self,
+        function: Callable[[object], None],
+        manifest: Manifest,
+        areas: tuple[layout.Area, ...],
+        table: "array[int]",
+        shapes: Sequence[Shape],
     ) -> None:
-        rows, areas = len(shapes), [layout.Area(*area) for area in manifest["areas"]]
-        shape_table, words = (
-            (table, 0)
-            if manifest["is_elementwise"]
-            else layout.shape_table(shapes, areas, manifest["is_batched"])
+        rows, shapes_at, scratch_at = len(shapes), 0, 0
+        # An elementwise kernel takes its sizes from the pointer table alone, where they may change.
+        if not manifest["is_elementwise"]:
+            self._shape_table, words = layout.shape_table(shapes, areas, manifest["is_batched"])
+            self._scratch = numpy.empty(words + 8)
+            shapes_at = self._shape_table.buffer_info()[0]
+            scratch_at = (self._scratch.ctypes.data + 63) & -64
+        # This holds the slots, then `starts` and the sum. No mode or default of torch's has a say in it.
+        self._slot_count, self._rows = manifest["slots"], rows
+        self._memory = _ZERO * ((self._slot_count + 1) * rows + 2)
+        slots_at = self._memory.buffer_info()[0]
+        starts_at = slots_at + 8 * self._slot_count * rows
+        arguments = layout.Arguments(
+            scalars=0,
+            stage=ALL_STAGES,
+            threads=thread_pool.address(),
+            pointers=table.buffer_info()[0],
+            shapes=shapes_at,
+            slots=slots_at,
+            scratch=scratch_at,
+            rows=rows,
+            starts=starts_at,
+            sum=starts_at + 8 * (rows + 1),
         )
-        # NumPy's memory, so that no mode or default of torch's has a say in it.
-        slots, scratch = numpy.zeros((manifest["slots"], rows)), numpy.empty(words + 8)
-        starts = array("q", [0]) * (rows + 1)
-        self._slots, self._memory = slots, (table, shape_table, scratch, starts)
-        self._is_small = thread_pool.needs_no_threads(shapes)
-        addresses = (
-            *(words.buffer_info()[0] for words in (table, shape_table)),
-            slots.ctypes.data,
-            (scratch.ctypes.data + 63) & -64,
-            starts.buffer_info()[0],
-        )
-        # Converted once: for a small model, ctypes takes as long as the kernel.
-        self._function = partial(function, *map(ctypes.c_void_p, addresses), ctypes.c_int64(rows))
+        self._table, self._arguments = table, array("q", arguments)
+        self._run = partial(function, ctypes.byref(ctypes.c_char.from_buffer(self._arguments)))
 
     @cached_property
     def slots(self) -> Tensor:
-        return torch.from_numpy(self._slots)
+        slots = numpy.frombuffer(self._memory)[: self._slot_count * self._rows]
+        return torch.from_numpy(slots.reshape(self._slot_count, self._rows))
 
     def sum_of_results(self) -> float:
-        return sum(self._slots[0].tolist())
+        return self._memory[-1]
 
     def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
-        if found_inf is None or not found_inf:
-            threads = thread_pool.thread_count(self._is_small)
-            profiled(_RANGE, self._function, array("d", scalars).tobytes(), threads, stage)
+        if found_inf is not None and found_inf:
+            return
+        if type(scalars) is not array or scalars.typecode != "d":
+            scalars = array("d", scalars)
+        arguments = self._arguments
+        arguments[_SCALARS], arguments[_STAGE] = scalars.buffer_info()[0], stage
+        if profiler_is_on():
+            profiled(_RANGE, self._run)
+        else:
+            self._run()
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:
+    thread_pool.address()  # If this fails, it must do so while the step can still run eagerly.
     function = getattr(ctypes.CDLL(str(artifact)), printer.ENTRY_POINT)  # CDLL releases the GIL for a call
     function.restype = None
-    return partial(_Launcher, function, manifest)
+    return partial(_Launcher, function, manifest, tuple(layout.Area(*area) for area in manifest["areas"]))

@@ -10,19 +10,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.adapters import core
-from optim_compile.runtime import cpp_backend
+from optim_compile.lowerings.cpp import library
+from optim_compile.runtime import cpp_backend, thread_pool
 
 from . import timing
 
 _MOST_STREAMS = 8
 _COPIED_BYTES = 1 << 30  # far beyond any cache
 _SOURCE = """
-extern "C" void touch(const unsigned* read, unsigned* written, long words, long threads, unsigned zero) {
-#pragma omp parallel for simd num_threads(threads) if (parallel : threads > 1)
-  for (long i = 0; i < words; ++i) {
+static void touch_part(const unsigned* read, unsigned* written, i64 words, unsigned zero, i64 from, i64 to) {
+  VECTORISE for (i64 i = from; i < to; ++i) {
 #pragma GCC unroll 8
     for (int k = 0; k < STREAMS; ++k) written[k * words + i] ^= read[i] & zero;
   }
+}
+extern "C" void touch(const Threads& threads, const unsigned* read, unsigned* written, i64 words, i64 zero) {
+  const i64 LINE = 16, SERIAL_UP_TO = 32768;
+  const auto run = [=](i64 from, i64 to) { touch_part(read, written, words, zero, from * LINE, to * LINE); };
+  if (words > SERIAL_UP_TO) threads.split(words / LINE, run); else run(0, words / LINE);
 }
 """
 
@@ -60,11 +65,11 @@ def floor_of(traffic: Traffic, device: torch.device) -> Callable[[], object]:
     words = (
         traffic.total // (4 + 8 * streams) // 16 | 1
     ) * 16  # an odd number of lines, to spread cache sets
-    touch = cpp_backend.library_of(f"#define STREAMS {streams}\n{_SOURCE}").touch
+    built = cpp_backend.build_library(f"#define STREAMS {streams}\n{library.LOOPS}{_SOURCE}")
+    touch, threads = ctypes.CDLL(str(built)).touch, thread_pool.address()
     memory = torch.zeros(2 + streams, words, dtype=torch.int32, device="cpu")
-    threads = torch.get_num_threads() if words > 32768 else 1
-    rows = ((memory[turn].data_ptr(), memory[2].data_ptr(), words, threads, 0) for turn in range(2))
-    turns = cycle([list(map(ctypes.c_long, row)) for row in rows])
+    rows = ((threads, memory[turn].data_ptr(), memory[2].data_ptr(), words, 0) for turn in range(2))
+    turns = cycle([list(map(ctypes.c_int64, row)) for row in rows])
 
     def run(keep: Tensor = memory) -> None:
         touch(*next(turns))
