@@ -8,8 +8,15 @@ typedef long long i64;
 // VECTORISE promises that a loop's turns are independent. VECTORISE_FEW is for a small, fixed number of
 // turns, which would otherwise be unrolled before the vectoriser sees them.
 #ifdef __clang__
-#define VECTORISE _Pragma("clang loop vectorize(assume_safety)")
-#define VECTORISE_FEW VECTORISE
+#define VECTORISE_FEW _Pragma("clang loop vectorize(assume_safety)")
+// Left to itself, clang takes only half a vector of floats in a loop that also sums doubles.
+#if defined(__AVX512F__)
+#define VECTORISE VECTORISE_FEW _Pragma("clang loop vectorize_width(16)")
+#elif defined(__AVX__)
+#define VECTORISE VECTORISE_FEW _Pragma("clang loop vectorize_width(8)")
+#else
+#define VECTORISE VECTORISE_FEW _Pragma("clang loop vectorize_width(4)")
+#endif
 #else
 #define VECTORISE _Pragma("GCC ivdep")
 #define VECTORISE_FEW VECTORISE _Pragma("GCC unroll 1")
@@ -134,7 +141,7 @@ static void run_loop(const Arguments& a, i64 first, i64 last, i64 (*size)(const 
 }
 """
 
-# On x86, GCC before 12 and clang before 15 have no float16 type, and later ones do not vectorise its casts.
+# On x86, GCC before 12 and clang before 15 have no float16 type, and GCC 12 does not vectorise its casts.
 # So a float16 is its bits there, and such operands pass through small float tiles.
 FLOAT16 = """\
 static inline int bits_of(float x) { return __builtin_bit_cast(int, x); }

@@ -139,7 +139,9 @@ class _Printer:
             *(f"{self.slot(value)} = {names[value]};" for value in stage.hoisted),
             *(f"row.slot({number}) = {names[v]};" for number, v in enumerate(stage.results)),
         ]
-        return _over_rows(f"prepare_{stage.number}", [f"struct {{ {' '.join(fields)} }} seen;"], body)
+        return _over_rows(
+            f"prepare_{stage.number}", ["struct {", *(f"  {f}" for f in fields), "} seen;"], body
+        )
 
     def finish(self, loop: Loop) -> list[str]:
         """Combines what the blocks of one tensor left."""
