@@ -23,10 +23,8 @@ FIRST_AREA = FIRST_CUT + 2 * len(DOMAINS)
 
 
 class Arguments(NamedTuple):
-    """The `Arguments` of `library.LAUNCH`, as 64-bit words. All but `stage` and `rows` are addresses."""
+    """The `Arguments` of `library.LAUNCH`, as 64-bit words. All but `rows` are addresses."""
 
-    scalars: int
-    stage: int
     threads: int
     pointers: int
     shapes: int

@@ -89,8 +89,6 @@ struct Row {
 # It follows BASICS, and the constants that `printer` puts before it.
 LAUNCH = """\
 struct Arguments {
-  const double* scalars;
-  i64 stage;  // negative for all
   const Threads* threads;
   Row table;
   i64* starts;  // scratch, of rows + 1 words
@@ -138,6 +136,45 @@ static void run_loop(const Arguments& a, i64 first, i64 last, i64 (*size)(const 
       run_share(n);
   };
   if (threads == 1) run_shares(0, shares); else a.threads->split(shares, run_shares);
+}
+"""
+
+# A kernel makes itself a built-in function, which Python calls several times faster than it calls ctypes.
+# These functions arrive as pointers, in the order of `Python`.
+PYTHON_FUNCTIONS = (
+    *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsLongLong", "Py_BuildValue"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyCFunction_NewEx"),
+)
+BINDING = """\
+struct Object;
+struct Buffer { const double* data; void* rest[9]; };
+struct Method { const char* name; Object* (*call)(Object*, Object**, i64); int flags; const char* doc; };
+static struct Python {
+  int (*get_buffer)(Object*, Buffer*, int flags);
+  void (*release_buffer)(Buffer*);
+  i64 (*as_integer)(Object*);
+  Object* (*build_value)(const char*, ...);
+  void* (*release_gil)();
+  void (*take_gil)(void*);
+  Object* (*new_function)(Method*, Object*, Object*);
+} python;
+
+// Python calls this with the address of the `Arguments`, an array of scalars, and the stage.
+static Object* launch(Object*, Object** given, i64) {
+  const i64 address = python.as_integer(given[0]), stage = python.as_integer(given[2]);
+  Buffer scalars;
+  if (python.get_buffer(given[1], &scalars, 0)) return nullptr;
+  void* const thread = python.release_gil();
+  run_stages(*(const Arguments*)address, scalars.data, stage);
+  python.take_gil(thread);
+  python.release_buffer(&scalars);
+  return python.build_value("");
+}
+extern "C" Object* make_launch(const Python* functions) {
+  const int FAST_CALL = 0x80;
+  static Method method = {"launch", launch, FAST_CALL, nullptr};
+  python = *functions;
+  return python.new_function(&method, nullptr, nullptr);
 }
 """
 

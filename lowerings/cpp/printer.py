@@ -11,7 +11,6 @@ from ..ir.stages import Loop, Schedule, Stage
 from . import layout, library
 from .ops import TYPES, assignments
 
-ENTRY_POINT = "step"
 _TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
 _SPARSE_TILE_BYTES = 4096  # a whole row of most embeddings, so that its repeats are found once
 _SPREADS = {Domain.MATRIX: "spread_matrices", Domain.ROW: "spread_rows", Domain.COLUMN: "spread_columns"}
@@ -23,7 +22,8 @@ const bool GOES_BACKWARDS = $goes_backwards, HAS_FIXED_SHARES = $has_fixed_share
 $launch
 $functions
 
-extern "C" void $entry_point(const Arguments& a) {
+// Runs one stage, or all of them for a negative number.
+static void run_stages(const Arguments& a, const double* scalars, i64 stage) {
   const Row table = a.table;
   for (i64 word = 0; word < $result_count * table.rows; ++word) table.slots[word] = 0;
   for (i64 first = 0, last; first < table.rows; first = last) {
@@ -34,7 +34,8 @@ $stages
   for (i64 r = 0; $result_count > 0 && r < table.rows; ++r) sum += table.slots[r];
   *a.sum = sum;
 }
-""")
+
+$binding""")
 _BITS = {2: "short", 4: "int", 8: "i64"}
 
 
@@ -45,8 +46,8 @@ def _block(header: str, lines: list[str]) -> list[str]:
 def _over_rows(name: str, before: list[str], body: list[str]) -> list[str]:
     """Prints a function that runs `body` for each tensor of a batch that has a gradient."""
     each = ["const Row row = table + r;", "if (row.word(NUMEL) == ABSENT) continue;", *body]
-    lines = ["const Row table = a.table;", *before, *_block("for (i64 r = first; r < last; ++r)", each)]
-    return _block(f"static void {name}(const Arguments& a, i64 first, i64 last)", lines)
+    lines = [*before, *_block("for (i64 r = first; r < last; ++r)", each)]
+    return _block(f"static void {name}(const Row table, i64 first, i64 last, const double* scalars)", lines)
 
 
 def _split_scalars(stage: Stage) -> tuple[list[Value], list[Value]]:
@@ -109,7 +110,7 @@ class _Printer:
             if value.is_reduction:
                 return self.slot(value)
             if position in scalars:
-                return f"a.scalars[row.word(SCALAR_ROW) * {len(scalars)} + {scalars.index(position)}]"
+                return f"scalars[row.word(SCALAR_ROW) * {len(scalars)} + {scalars.index(position)}]"
             return f"widen(*{program.identifier(position)}_at)"
 
         # Counters are compared by their bits, which tell the two zeros apart.
@@ -156,13 +157,13 @@ class _Printer:
         return _over_rows(f"finish_{loop.name}", [], lines)
 
     def stage(self, stage: Stage) -> list[str]:
-        lines = [f"prepare_{stage.number}(a, first, last);"]
+        lines = [f"prepare_{stage.number}(table, first, last, scalars);"]
         for loop in stage.loops:
             size = f"[](const Row& row) {{ return {_size(loop.domain)}; }}"
             lines.append(f"run_loop(a, first, last, {size}, {loop.name});")
             if loop.reductions:
-                lines.append(f"finish_{loop.name}(a, first, last);")
-        return _block(f"if (a.stage < 0 || a.stage == {stage.number})", lines)
+                lines.append(f"finish_{loop.name}(table, first, last, scalars);")
+        return _block(f"if (stage < 0 || stage == {stage.number})", lines)
 
     def functions(self, stage: Stage) -> list[list[str]]:
         loops = (_LoopPrinter(self, loop).function() for loop in stage.loops)
@@ -354,7 +355,7 @@ def generate(schedule: Schedule) -> str:
         launch=library.LAUNCH,
         functions="\n\n".join(map("\n".join, functions)),
         stages=indent("\n".join(stages), "    "),
-        entry_point=ENTRY_POINT,
+        binding=library.BINDING,
         batch_end=f"(table + first).shape({layout.BATCH_END})"
         if layout.is_batched(schedule)
         else "table.rows",

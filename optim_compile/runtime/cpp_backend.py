@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_compile.adapters.core import profiler_is_on
-from optim_compile.lowerings.cpp import layout, printer
+from optim_compile.lowerings.cpp import layout, library, printer
 from optim_compile.lowerings.ir.stages import Schedule
 from optim_compile.lowerings.ir.table import Shape
 
@@ -23,7 +23,6 @@ from .cache import Manifest, fetch
 
 SUFFIX = ".so"
 _RANGE = LAUNCH_RANGES["cpp"]
-_SCALARS, _STAGE = map(layout.Arguments._fields.index, ("scalars", "stage"))
 _ZERO = array("d", [0])
 
 
@@ -52,11 +51,11 @@ def build(schedule: Schedule, artifact: Path) -> Manifest:
 
 
 class _Launcher:
-    """Keeps the kernel's arguments in one block, because ctypes is slow to convert each of them."""
+    """Keeps the arguments that never change in one block, so that a launch passes only its address."""
 
     def __init__(
         self,
-        function: Callable[[object], None],
+        function: Callable[[int, "array[float]", int], None],
         manifest: Manifest,
         areas: tuple[layout.Area, ...],
         table: "array[int]",
@@ -74,20 +73,12 @@ class _Launcher:
         self._memory = _ZERO * ((self._slot_count + 1) * rows + 2)
         slots_at = self._memory.buffer_info()[0]
         starts_at = slots_at + 8 * self._slot_count * rows
-        arguments = layout.Arguments(
-            scalars=0,
-            stage=ALL_STAGES,
-            threads=thread_pool.address(),
-            pointers=table.buffer_info()[0],
-            shapes=shapes_at,
-            slots=slots_at,
-            scratch=scratch_at,
-            rows=rows,
-            starts=starts_at,
-            sum=starts_at + 8 * (rows + 1),
+        threads_at, table_at, sum_at = thread_pool.address(), table.buffer_info()[0], starts_at + 8 * rows + 8
+        self._arguments = array(
+            "q",
+            layout.Arguments(threads_at, table_at, shapes_at, slots_at, scratch_at, rows, starts_at, sum_at),
         )
-        self._table, self._arguments = table, array("q", arguments)
-        self._run = partial(function, ctypes.byref(ctypes.c_char.from_buffer(self._arguments)))
+        self._function, self._address, self._table = function, self._arguments.buffer_info()[0], table
 
     @cached_property
     def slots(self) -> Tensor:
@@ -102,16 +93,16 @@ class _Launcher:
             return
         if type(scalars) is not array or scalars.typecode != "d":
             scalars = array("d", scalars)
-        arguments = self._arguments
-        arguments[_SCALARS], arguments[_STAGE] = scalars.buffer_info()[0], stage
         if profiler_is_on():
-            profiled(_RANGE, self._run)
+            profiled(_RANGE, self._function, self._address, scalars, stage)
         else:
-            self._run()
+            self._function(self._address, scalars, stage)
 
 
 def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLauncher:
     thread_pool.address()  # If this fails, it must do so while the step can still run eagerly.
-    function = getattr(ctypes.CDLL(str(artifact)), printer.ENTRY_POINT)  # CDLL releases the GIL for a call
-    function.restype = None
+    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in library.PYTHON_FUNCTIONS]
+    make_launch = ctypes.PyDLL(str(artifact)).make_launch
+    make_launch.restype = ctypes.py_object
+    function = make_launch((ctypes.c_void_p * len(functions))(*functions))
     return partial(_Launcher, function, manifest, tuple(layout.Area(*area) for area in manifest["areas"]))

@@ -145,7 +145,7 @@ def cross_compile(name, compiler, machine, library):
 
 
 # It reads an image of memory, turns the listed offsets into addresses, launches, and writes the image back.
-# Three threads are played one after the other.
+# It stands in for Python's functions, and plays three threads one after the other.
 DRIVER = """
 #include <dlfcn.h>
 #include <stdio.h>
@@ -155,14 +155,19 @@ static int parallel_for(long begin, long end, long, void (*run)(long, long, void
   return 0;
 }
 static int get_count(unsigned* count) { return *count = 3, 0; }
+static int get_buffer(long object, long* buffer) { return *buffer = object, 0; }
+static long same(long object) { return object; }
+struct Method { const char* name; void (*call)(long, long*, long); };
 alignas(64) static long image[1 << 21];
 int main(int count, char** words) {
   void* library = dlopen(words[1], RTLD_NOW);
   if (!library) return fputs(dlerror(), stderr), 1;
   const long size = fread(image, 8, sizeof image / 8, stdin);
-  for (int i = 3; i < count; ++i) image[atol(words[i])] += (long)image;
+  for (int i = 2; i < count; ++i) image[atol(words[i])] += (long)image;
   image[0] = (long)parallel_for, image[1] = (long)get_count;
-  ((void (*)(long*))dlsym(library, "step"))(image + atol(words[2]));
+  long python[7] = {(long)get_buffer};
+  for (int i = 1; i < 7; ++i) python[i] = (long)same;
+  ((Method* (*)(long*))dlsym(library, "make_launch"))(python)->call(0, image + 3, 3);
   fwrite(image, 8, size, stdout);
 }
 """
@@ -190,8 +195,6 @@ def run_on_arm(tmp_path_factory):
         areas = tuple(layout.areas_of(schedule).values())
         shapes, words = layout.shape_table(work.shapes, areas, layout.is_batched(schedule))
         arguments = layout.Arguments(
-            scalars=place(array("d", RATES)),
-            stage=-1,
             threads=0,
             pointers=place(work.table(offsets)),
             shapes=place(shapes),
@@ -202,9 +205,11 @@ def run_on_arm(tmp_path_factory):
             sum=place(8),
         )
         block, first = place(array("q", arguments)) // 8, arguments.pointers // 8 + table.FIRST_ADDRESS * rows
-        addresses = [block + i for i, name in enumerate(arguments._fields) if name not in ("stage", "rows")]
+        # The image starts with the three words of `Threads`, and then what Python would pass.
+        image[24:48] = array("q", [8 * block, place(array("d", RATES)), -1]).tobytes()
+        addresses = [3, 4, *(block + i for i, name in enumerate(arguments._fields) if name != "rows")]
         addresses += range(first, first + len(offsets))
-        command = [*emulator, folder / "driver", folder / "kernel.so", *map(str, (block, *addresses))]
+        command = [*emulator, folder / "driver", folder / "kernel.so", *map(str, addresses)]
         image = bytearray(subprocess.run(command, input=image, stdout=subprocess.PIPE, check=True).stdout)
         for tensor, offset in zip(work.tensors, offsets):
             tensor.copy_(torch.frombuffer(image, dtype=tensor.dtype, count=len(tensor), offset=offset))
