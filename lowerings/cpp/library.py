@@ -105,8 +105,8 @@ static i64 thread_count(const Arguments& a, i64 points) {
 }
 
 // Threads share out the points, not the tensors, so one large tensor keeps all of them busy.
-static void run_loop(const Arguments& a, i64 first, i64 last, i64 (*size)(const Row&),
-                     void (*loop)(const Row&, i64, i64)) {
+template <class Loop>
+static void run_loop(const Arguments& a, i64 first, i64 last, i64 (*size)(const Row&), Loop loop) {
   const Row table = a.table;
   i64 *const starts = a.starts, total = 0;
   for (i64 r = first; r < last; ++r) {

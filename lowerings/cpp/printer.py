@@ -160,7 +160,10 @@ class _Printer:
         lines = [f"prepare_{stage.number}(table, first, last, scalars);"]
         for loop in stage.loops:
             size = f"[](const Row& row) {{ return {_size(loop.domain)}; }}"
-            lines.append(f"run_loop(a, first, last, {size}, {loop.name});")
+            # An only loop is inlined, for the sake of tiny tensors. Several share one copy of `run_loop`.
+            inlined = f"[](const Row& row, i64 begin, i64 end) {{ {loop.name}(row, begin, end); }}"
+            function = inlined if len(self.schedule.loops) == 1 else loop.name
+            lines.append(f"run_loop(a, first, last, {size}, {function});")
             if loop.reductions:
                 lines.append(f"finish_{loop.name}(table, first, last, scalars);")
         return _block(f"if (stage < 0 || stage == {stage.number})", lines)
