@@ -86,7 +86,7 @@ struct Row {
 };
 """
 
-# It follows BASICS, and the constants that `printer` puts before it.
+# This part needs BASICS, and the constants that `printer` puts before it.
 LAUNCH = """\
 struct Arguments {
   const Threads* threads;
@@ -266,7 +266,8 @@ struct Max {
   static constexpr double start = -__builtin_inf();
   template <class T> static T of(T a, T b) { return pick((a > b) | (a != a), a, b); }
 };
-template <class Op> static double pairwise(const double* values, i64 n) {
+// Inlining the recursion would only make the build slow.
+template <class Op> __attribute__((noinline)) static double pairwise(const double* values, i64 n) {
   if (n > 16) return Op::of(pairwise<Op>(values, n / 2), pairwise<Op>(values + n / 2, n - n / 2));
   double total = Op::start;
   for (i64 i = 0; i < n; ++i) total = Op::of(total, values[i]);
