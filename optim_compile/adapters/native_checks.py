@@ -1,7 +1,8 @@
 """Loads the library that `native_source` describes, and finds the fields of a tensor that it reads."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,30 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .c_exports import torch_library
+from .tracing import untraced
+
 # These three are in the order of `Imports` and of `make_function`.
 _FROM_PYTHON = """
-    PyList_New PyList_Size PyList_GetItem PyList_SetItem PyList_Append PyDict_GetItem PyDict_Next PyDict_Size
-    PyObject_GetAttr PyLong_FromLongLong PyLong_AsVoidPtr PyBytes_FromStringAndSize PyBytes_AsString
-    PyObject_GetBuffer PyBuffer_Release PyTuple_Pack Py_IncRef Py_DecRef PyCFunction_NewEx
+    PyList_New PyList_Size PyList_GetItem PyList_SetItem PyList_Append PyDict_GetItem
+    PyDict_GetItemWithError PyDict_Next PyDict_Size PyObject_GetAttr PyLong_FromLongLong PyLong_AsVoidPtr
+    PyBytes_FromStringAndSize PyBytes_AsString PyObject_GetBuffer PyBuffer_Release PyTuple_Pack Py_IncRef Py_DecRef
+    PyErr_Clear PyCFunction_NewEx
 """
-_FROM_TORCH = """
-    get_data_ptr get_storage_size get_storage_offset get_dim get_numel get_sizes get_strides get_dtype
-    get_device_index dtype_element_size
-"""
-_FUNCTION_COUNT = 5
+_FROM_TORCH = "get_data_ptr get_sizes get_strides get_device_index dtype_element_size"
+_FUNCTION_COUNT = 6
 _GRAD = "grad"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-_LONGEST_TENSOR = 256  # In bytes. A search stops at its field, well before that.
-
-
-@cache
-def _torch_library() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)  # A look-up also searches the libraries that this one needs.
+_LONGEST_OBJECT = 256  # In bytes. A search stops at its field, well before that.
 
 
 @cache
 def dtype_code(dtype: torch.dtype) -> int:
-    return _torch_library()[f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"]()
+    return torch_library()[f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"]()
 
 
 def _keys_of(tensor: Tensor) -> int:
@@ -40,12 +37,14 @@ def _keys_of(tensor: Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
+@contextmanager
+def _outside_modes(is_inference: bool = False) -> Iterator[None]:
+    with untraced(), torch.inference_mode(is_inference):
+        yield
+
+
 def _example(device: torch.device | str = "cpu", is_inference: bool = False) -> Tensor:
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch.inference_mode(is_inference),
-    ):
+    with _outside_modes(is_inference):
         return torch.empty(1, dtype=torch.float32, device=device)
 
 
@@ -55,58 +54,82 @@ def plain_keys(device: torch.device) -> int:
     return _keys_of(_example(device, is_inference=True))
 
 
-def _word(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
-
-
-def _find(name: str, end: int, is_there: Callable[[int], bool], step: int = _WORD) -> int:
+def _find(name: str, is_there: Callable[[int], bool], end: int = _LONGEST_OBJECT, step: int = _WORD) -> int:
     for offset in range(0, end, step):
         if is_there(offset):
             return offset
     raise AttributeError(f"the {name} of a tensor was not found in its memory")
 
 
-def _places() -> list[int]:
-    """Each field is recognised by its known values in several tensors. No unknown pointer is followed."""
-    normal, inference = _example(), _example(is_inference=True)
-    with torch.inference_mode(False):
-        view, data = normal.detach(), normal.data  # Only the first shares its version counter.
-        examples = normal, inference, torch._neg_view(normal)
+def _place(name: str, examples: Iterable[tuple[int, Sequence[int]]], kind: Any = ctypes.c_int64) -> int:
+    """The first offset at which every example, which is an address, is followed by its values."""
+    known = [(address, bytes((kind * len(values))(*values))) for address, values in examples]
 
-    def holds_tensor(at: int) -> bool:
-        return all(_word(id(tensor) + at) == tensor._cdata for tensor in examples)
+    def is_there(offset: int) -> bool:
+        return all(ctypes.string_at(address + offset, len(data)) == data for address, data in known)
 
-    def holds_keys(at: int) -> bool:
-        return all(_word(tensor._cdata + at) == _keys_of(tensor) for tensor in examples)
+    return _find(name, is_there, step=ctypes.sizeof(kind))
 
-    def holds_counter(at: int) -> bool:
-        own, shared, other, absent = (_word(x._cdata + at) for x in (normal, view, data, inference))
+
+def _version_places(normal: Tensor, inference: Tensor, end: int) -> tuple[int, int]:
+    """Those of the pointer to the counter, and of the number behind that."""
+    view, data = normal.detach(), normal.data  # Only the first shares its counter.
+
+    def pointer(tensor: Tensor, offset: int) -> int:
+        return ctypes.c_size_t.from_address(tensor._cdata + offset).value
+
+    def holds_counter(offset: int) -> bool:
+        own, shared, other, absent = (pointer(x, offset) for x in (normal, view, data, inference))
         return own == shared != other and bool(own and other) and not absent
 
-    def holds_version(at: int) -> bool:
-        version = ctypes.c_uint32.from_address(_word(normal._cdata + counter_at) + at)
-        before = version.value
-        torch._C._increment_version([normal] * 5)
-        return before + 5 == version.value == normal._version
+    counter_at = _find("version counter", holds_counter, end)
+    for tensor, count in ((normal, 37), (data, 59)):
+        torch._C._increment_version([tensor] * count)
+    versions = [(pointer(x, counter_at), [x._version]) for x in (normal, data)]
+    return counter_at, _place("version", versions, ctypes.c_uint32)
 
-    type_at = _find("type", object.__basicsize__, lambda at: _word(id(normal) + at) == id(Tensor))
-    tensor_at = _find("C++ object", torch._C.TensorBase.__basicsize__, holds_tensor)
-    keys_at = _find("key set", _LONGEST_TENSOR, holds_keys)
-    counter_at = _find("version counter", keys_at, holds_counter)
-    version_at = _find("version", 4 * _WORD, holds_version, step=4)
-    names = getattr(torch._C.DispatchKey, "Named", None)
-    ignored_keys = 0 if names is None else torch._C.DispatchKeySet(names).raw_repr()
-    autograd_keys = _keys_of(normal) ^ _keys_of(inference)
-    return [type_at, tensor_at, keys_at, counter_at, version_at, autograd_keys, ignored_keys]
+
+def _places() -> list[int]:
+    """Each field is recognised by its known values in several tensors. No unknown pointer is followed."""
+    inference, normal = _example(is_inference=True), _example()
+    examples = [
+        torch.empty(4099, dtype=torch.float64, device="cpu").as_strided(
+            (2, 3, 5, 7, 11), (13, 17, 19, 23, 29), 31
+        ),
+        torch._neg_view(
+            torch.empty(613, dtype=torch.bfloat16, device="cpu").as_strided((6, 9), (41, 43), 47)
+        ),
+        inference,
+    ]
+
+    def field(name: str, values: Callable[[Tensor], Sequence[int]], kind: Any = ctypes.c_int64) -> int:
+        return _place(name, ((x._cdata, values(x)) for x in examples), kind)
+
+    keys_at, names = field("key set", lambda x: [_keys_of(x)]), getattr(torch._C.DispatchKey, "Named", None)
+    return [
+        _place("type", ((id(x), [id(Tensor)]) for x in examples)),
+        _place("C++ object", ((id(x), [x._cdata]) for x in examples)),
+        keys_at,
+        field("dtype", lambda x: [dtype_code(x.dtype)], ctypes.c_uint16),
+        field("number of dimensions", lambda x: [x.dim()]),
+        field("shape", Tensor.size),
+        field("strides", Tensor.stride),
+        field("offset", lambda x: [int(x.storage_offset())]),
+        field("storage", lambda x: [x.untyped_storage()._cdata]),
+        _place("storage size", ((s._cdata, [s.nbytes()]) for s in map(Tensor.untyped_storage, examples))),
+        *_version_places(normal, inference, keys_at),
+        _keys_of(normal) ^ _keys_of(inference),
+        0 if names is None else torch._C.DispatchKeySet(names).raw_repr(),
+    ]
 
 
 def load(library: Path) -> list[Callable[..., Any]]:
     """Raises OSError or AttributeError if torch or Python is laid out in an unknown way."""
     functions = [ctypes.pythonapi[name] for name in _FROM_PYTHON.split()]
-    functions += [_torch_library()[f"aoti_torch_{name}"] for name in _FROM_TORCH.split()]
+    functions += [torch_library()[f"aoti_torch_{name}"] for name in _FROM_TORCH.split()]
     words: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        words += *map(id, (None, True, False, _GRAD)), *_places()
+    with _outside_modes():
+        words += *map(id, (None, True, False, dict, _GRAD)), *_places()
     imports = (ctypes.c_size_t * len(words))(*words)
     make_function = ctypes.PyDLL(str(library)).make_function
     make_function.restype = ctypes.py_object

@@ -1,4 +1,4 @@
-"""C++ that reads tensors for the checks before a launch, through the stable C functions of torch and Python.
+"""C++ that reads tensors for the checks before a launch, with no header of torch or Python.
 
 It holds nothing about any optimizer. A `PointerTable` describes its columns to it, and it answers which
 rows are not as described. `runtime/checks.py` has the same functions in Python.
@@ -19,7 +19,7 @@ static struct Imports {
   Object* (*list_item)(Object*, Size);
   int (*set_item)(Object*, Size, Object*);
   int (*append)(Object*, Object*);
-  Object* (*dict_item)(Object*, Object*);
+  Object *(*dict_item)(Object*, Object*), *(*plain_dict_item)(Object*, Object*);
   int (*dict_next)(Object*, Size*, Object**, Object**);
   Size (*dict_size)(Object*);
   Object* (*attribute)(Object*, Object*);
@@ -30,24 +30,33 @@ static struct Imports {
   int (*open_buffer)(Object*, Buffer*, int);
   void (*close_buffer)(Buffer*);
   Object* (*pair)(Size, ...);
-  void (*hold)(Object*), (*release)(Object*);
+  void (*hold)(Object*), (*release)(Object*), (*clear_error)();
   Object* (*new_function)(Method*, Object*, Object*);
-  Getter<i64> data_ptr, storage_size, storage_offset, dim, numel;
+  Getter<i64> data_ptr;
   Getter<i64*> sizes, strides;
-  Getter<int> dtype, device_index;
+  Getter<int> device_index;
   Size (*element_size)(int dtype);
-  Object *none, *yes, *no, *grad;
-  // No C function gives these, so their places are found by trial.
-  Size type_at, tensor_at, keys_at, counter_at, version_at, autograd_keys, ignored_keys;
+  Object *none, *yes, *no, *dict, *grad;
+  // Torch has no C function for some of these fields, and a call for each would take five times as long.
+  Size type_at, tensor_at, keys_at, dtype_at, dim_at, sizes_at, strides_at, offset_at, storage_at, bytes_at;
+  Size counter_at, version_at, autograd_keys, ignored_keys;
 } f;
 
 template <class T> static inline T& field(void* base, Size offset) { return *(T*)((char*)base + offset); }
+template <class T> static inline T& of_tensor(Object* t, Size at) {
+  return field<T>(field<void*>(t, f.tensor_at), at);
+}
 static inline Object* held(Object* object) { return f.hold(object), object; }
 
 struct Span { i64 start, end; };
 struct Geometry {
   i64 dim, *sizes, *strides;
-  bool read(void* t) { return !(f.dim(t, &dim) || f.sizes(t, &sizes) || f.strides(t, &strides)); }
+  bool read(Object* t) {
+    const i64 MOST_INLINE = 5;  // The places are known to hold up to this many dimensions.
+    dim = of_tensor<i64>(t, f.dim_at);
+    sizes = &of_tensor<i64>(t, f.sizes_at), strides = &of_tensor<i64>(t, f.strides_at);
+    return dim <= MOST_INLINE || !(f.sizes(t + f.tensor_at, &sizes) || f.strides(t + f.tensor_at, &strides));
+  }
   i64 product() const {
     i64 count = 1;
     for (i64 d = 0; d < dim; ++d) count *= sizes[d];
@@ -97,10 +106,11 @@ struct Geometry {
 };
 
 // False if the tensor reaches past the end of its storage.
-static inline bool locate(void* tensor, i64 extent, i64 item_size, Span& span) {
-  i64 bytes, offset;
-  if (f.storage_size(tensor, &bytes) || f.storage_offset(tensor, &offset)) return false;
-  if ((extent && (offset + extent) * item_size > bytes) || f.data_ptr(tensor, &span.start)) return false;
+static inline bool locate(Object* tensor, i64 extent, i64 item_size, Span& span) {
+  void* const storage = of_tensor<void*>(tensor, f.storage_at);
+  const i64 end = (of_tensor<i64>(tensor, f.offset_at) + extent) * item_size;
+  if (!storage || (extent && end > field<i64>(storage, f.bytes_at))) return false;
+  if (f.data_ptr(tensor + f.tensor_at, &span.start)) return false;  // This also ends a copy-on-write.
   span.end = span.start + extent * item_size;
   return true;
 }
@@ -135,7 +145,7 @@ struct Binding {
       if (at < 0) return false;
       last_type = type;
     }
-    const i64 keys = field<i64>(field<void*>(cell, f.tensor_at), f.keys_at);
+    const i64 keys = of_tensor<i64>(cell, f.keys_at);
     if ((keys & ~(f.autograd_keys | f.ignored_keys)) != table.keys) return false;
     if (column.is_written && !writes_inference && !(keys & f.autograd_keys)) return false;
     if (table.device_index < 0) return true;
@@ -163,12 +173,11 @@ struct Binding {
       const i64 c = turn == 0 ? table.lead : turn - (turn <= table.lead);
       const Column& column = table.columns[c];
       if (!cells[c] || !is_plain(cells[c], column)) return false;
-      void* const tensor = cells[c] + f.tensor_at;
-      int dtype;
+      const int dtype = of_tensor<unsigned short>(cells[c], f.dtype_at);
       i64 extent = 1;
-      if (f.dtype(tensor, &dtype) || (column.kind != COUNTER && !own.read(tensor))) return false;
+      if (!own.read(cells[c])) return false;
       if (column.kind == COUNTER) {
-        if (f.numel(tensor, &extent) || extent != 1) return false;
+        if (own.product() != 1) return false;
       } else if (column.kind != ELEMENTS) {
         if (column.kind != ANY_SHAPE && !own.is_reduced(lead, column.kind == ROWS ? 1 : 2)) return false;
         extent = own.extent();
@@ -180,7 +189,7 @@ struct Binding {
       }
       const bool is_paired = is_complex && column.kind != COUNTER;
       if (dtype != (is_paired ? column.complex_dtype : column.real_dtype)) return false;
-      if (!locate(tensor, extent, column.item_size << is_paired, spans[c])) return false;
+      if (!locate(cells[c], extent, column.item_size << is_paired, spans[c])) return false;
     }
     return true;
   }
@@ -204,7 +213,9 @@ static Object* bind(Object*, Object** args, Size) {
       Object* const item = f.list_item(sources[c], index);
       if (!item) return nullptr;
       is_present = c || item != f.none;
-      row.cells[c] = table.columns[c].key ? f.dict_item(item, table.columns[c].key) : item;
+      Object* const key = table.columns[c].key;
+      const bool is_plain = field<Object*>(item, f.type_at) == f.dict;
+      row.cells[c] = key ? (is_plain ? f.plain_dict_item : f.dict_item)(item, key) : item;
     }
     if (is_present && !row.takes_row()) {
       Object* const number = f.new_number(index);
@@ -235,7 +246,7 @@ static Object* bind(Object*, Object** args, Size) {
 // (tensors). An inference tensor has no counter.
 static Object* bump_versions(Object*, Object** args, Size) {
   for (Size at = 0, count = f.list_size(args[0]); at < count; ++at)
-    if (void* counter = field<void*>(field<void*>(f.list_item(args[0], at), f.tensor_at), f.counter_at))
+    if (void* counter = of_tensor<void*>(f.list_item(args[0], at), f.counter_at))
       __atomic_fetch_add(&field<unsigned>(counter, f.version_at), 1, __ATOMIC_RELAXED);
   return held(f.none);
 }
@@ -247,11 +258,9 @@ static Object* spans_of(Object*, Object** args, Size) {
   if (!result) return nullptr;
   Span* const spans = (Span*)f.bytes_data(result);
   for (Size at = 0; at < count; ++at) {
-    void* const tensor = f.list_item(args[0], at) + f.tensor_at;
-    Geometry own;
-    int dtype;
-    const bool is_read = !f.dtype(tensor, &dtype) && own.read(tensor);
-    if (!is_read || !locate(tensor, own.extent(), f.element_size(dtype), spans[at]))
+    Object* const tensor = f.list_item(args[0], at);
+    const i64 item_size = f.element_size(of_tensor<unsigned short>(tensor, f.dtype_at));
+    if (Geometry own; !own.read(tensor) || !locate(tensor, own.extent(), item_size, spans[at]))
       return f.release(result), held(f.none);
   }
   return result;
@@ -293,6 +302,16 @@ static Object* look_up(Object*, Object** args, Size) {
   }
   f.release(memory), f.release(grads), f.release(states);
   return result;
+}
+
+// (owners, names and values, in turn). Returns whether each attribute is still the very same object.
+static Object* has_attributes(Object*, Object** args, Size) {
+  for (Size at = 0, count = f.list_size(args[0]); at < count; at += 3) {
+    Object* const value = f.attribute(f.list_item(args[0], at), f.list_item(args[0], at + 1));
+    f.release(value);
+    if (value != f.list_item(args[0], at + 2)) return f.clear_error(), held(f.no);
+  }
+  return held(f.yes);
 }
 
 // Calls `visit` with the spans in each buffer of a list.
@@ -367,9 +386,9 @@ static Object* overlaps(Object*, Object** args, Size) {
 extern "C" Object* make_function(const Imports* imports, int number) {
   const int FAST_CALL = 128;
   static Method methods[] = {
-      {"bind", bind, FAST_CALL},       {"bump_versions", bump_versions, FAST_CALL},
+      {"bind", bind, FAST_CALL},         {"bump_versions", bump_versions, FAST_CALL},
       {"spans_of", spans_of, FAST_CALL}, {"look_up", look_up, FAST_CALL},
-      {"overlaps", overlaps, FAST_CALL}};
+      {"overlaps", overlaps, FAST_CALL}, {"has_attributes", has_attributes, FAST_CALL}};
   f = *imports;
   return f.new_function(methods + number, nullptr, nullptr);
 }

@@ -8,9 +8,10 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from functools import partial
-from operator import attrgetter, is_
+from itertools import repeat
+from operator import is_
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -53,6 +54,12 @@ def _is_optim_module(value: object) -> bool:
     return isinstance(value, ModuleType) and value.__name__.startswith(f"{torch.optim.__name__}.")
 
 
+def has_attributes(listed: list[Any]) -> bool:
+    """`listed` holds an owner, a name and the value that it should have, and then the next three."""
+    found = map(getattr, listed[::3], listed[1::3], repeat(None))
+    return all(map(is_, found, listed[2::3]))
+
+
 class StepCode:
     """The step of `cls` and all that it reaches by name in `torch.optim`, as they are now.
 
@@ -65,22 +72,8 @@ class StepCode:
         self.step = inspect.getattr_static(cls, "step")
         self.is_stock = stock is not None and self._is_stock(cls, "step")
         self.helpers = {name for owner, name in self._seen if owner is cls and name != "step"}
-        names: dict[object, list[str]] = {}
-        for owner, name in self._seen:
-            names.setdefault(owner, []).append(name)
-        # With one name a getter would return no tuple, so each asks for its first name twice.
-        getters = [partial(attrgetter(own[0], *own), owner) for owner, own in names.items()]
-        self._checks = [(getter, getter()) for getter in getters]
-
-    def is_current(self) -> bool:
-        """False once any of it has been replaced. This is quick enough for every step."""
-        try:
-            for getter, values in self._checks:
-                if False in map(is_, getter(), values):
-                    return False
-        except AttributeError:
-            return False
-        return True
+        # `has_attributes` takes these, and fails once any of the code has been replaced.
+        self.attributes = [item for place, value in self._seen.items() for item in (*place, value)]
 
     def _is_stock(self, owner: object, name: str) -> bool:
         self._seen[owner, name] = getattr(owner, name)

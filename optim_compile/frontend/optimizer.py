@@ -186,15 +186,13 @@ class SteppedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _prepare_step(self) -> bool:
-        """Returns whether a patch on the step has come or gone, so that the stepper had to be replaced."""
+    def _prepare_step(self) -> None:
+        """Replaces the stepper if a patch on the step has come or gone."""
         stepper = self._stepper
+        if stepper.is_current is not None and not stepper.is_current(self):
+            self._replace_stepper(stepper.settings, stepper.options)
         if zero.hooks:
             zero.stop_watching(self)
-        if stepper.is_current is None or stepper.is_current(self):
-            return False
-        self._replace_stepper(stepper.settings, stepper.options)
-        return self._stepper.rule is not stepper.rule
 
     def _step_untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
         attributes = self.__dict__

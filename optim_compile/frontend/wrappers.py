@@ -1,5 +1,6 @@
 """Finds the optimizer inside the wrapper that a trainer hands out, without depending on any trainer."""
 
+from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -16,13 +17,18 @@ _WRAPPERS = {
 }
 
 
-def _is_a(thing: object, package: str, name: str) -> bool:
-    return any(cls.__name__ == name and package in cls.__module__ for cls in type(thing).__mro__)
+def _is_a(cls: type, package: str, name: str) -> bool:
+    return any(base.__name__ == name and package in base.__module__ for base in cls.__mro__)
+
+
+@lru_cache(maxsize=64)
+def _is_wrapper(cls: Any) -> bool:
+    return any(_is_a(cls, package, name) for name, package in _WRAPPERS.items())
 
 
 def _inner(wrapper: Any) -> Optimizer | None:
-    is_wrapper = any(_is_a(wrapper, package, name) for name, package in _WRAPPERS.items())
-    return wrapper.optimizer if is_wrapper else distributed.inside_zero(wrapper)
+    cls: Any = type(wrapper)
+    return wrapper.optimizer if _is_wrapper(cls) else distributed.inside_zero(wrapper)
 
 
 def _drop_restored_step(optimizer: Any) -> None:
@@ -44,7 +50,7 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def unwrapped_scheduler(scheduler: Any) -> Any:
-    return scheduler.scheduler if _is_a(scheduler, "accelerate", "AcceleratedScheduler") else scheduler
+    return scheduler.scheduler if _is_a(type(scheduler), "accelerate", "AcceleratedScheduler") else scheduler
 
 
 def _rebind_accelerated(wrapper: Any) -> None:

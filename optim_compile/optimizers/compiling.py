@@ -11,13 +11,14 @@ from typing_extensions import Unpack
 
 from optim_compile import optimizers
 from optim_compile.adapters import core
-from optim_compile.adapters.stock_steps import StepCode
+from optim_compile.adapters.stock_steps import StepCode, has_attributes
 from optim_compile.errors import FallbackError, FallbackWarning
 from optim_compile.frontend.optimizer import SteppedOptimizer, options_of
 from optim_compile.frontend.wrappers import rebind, rebind_before_scaling, unwrapped
 from optim_compile.recording.traced_stepper import TracedStepper
 from optim_compile.rules.options import OptionKeywords, StepOptions
 from optim_compile.rules.rule import Rule
+from optim_compile.runtime.checks import checks
 from optim_compile.runtime.kernels import BACKENDS
 from optim_compile.step.stepper import CompileSettings, Stepper
 
@@ -35,7 +36,7 @@ _step_codes: dict[type[Optimizer], StepCode] = {}
 
 def _step_code(cls: type[Optimizer]) -> StepCode:
     code = _step_codes.get(cls)
-    if code is None or not code.is_current():
+    if code is None or not has_attributes(code.attributes):
         stock = next((base for base in cls.__mro__ if base in _COUNTERPARTS), None)
         code = _step_codes[cls] = StepCode(cls, stock)
     return code
@@ -58,9 +59,12 @@ def _foreign_stepper(optimizer: SteppedOptimizer, settings: CompileSettings) -> 
         stepper = stepper_for(_COUNTERPARTS[code.stock], optimizer, settings)
     else:
         stepper = TracedStepper(optimizer, settings, optimizer._uncompiled.step)
-    stepper.is_current = lambda own: (
-        code.is_current() and own.__dict__.keys().isdisjoint(helpers) is is_unshadowed
-    )
+
+    def is_current(own: Optimizer) -> bool:
+        is_as_shadowed = not helpers or own.__dict__.keys().isdisjoint(helpers) is is_unshadowed
+        return is_as_shadowed and checks().has_attributes(code.attributes)
+
+    stepper.is_current = is_current
     return stepper
 
 

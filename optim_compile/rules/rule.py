@@ -29,6 +29,7 @@ Start = Callable[[Tensor, int], Any]
 CLIP_EPSILON = 1e-6  # as in clip_grad_norm_
 GRAD_SQUARE = "square_of_grad_norm"  # the total that clipping and skipping add
 FLOAT16 = (torch.float16, torch.complex32)
+PLAIN_NUMBERS = frozenset((float, int))
 _RANK_FLAGS = ("is_vector", "is_matrix")
 
 
@@ -249,7 +250,9 @@ class Rule:
         return ("maximize", *self.flags, *self.scalars, *self.pairs)
 
     def scalars_of(self, group: Group, shared: Mapping[str, Any]) -> list[Any]:
-        values = [group[name] for name in self.own_scalars]
+        values = []
+        for name in self.own_scalars:
+            values.append(group[name])
         for name in self.pairs:
             first, second = map(nan_for_none, group[name]) if name in self.optional else group[name]
             values += first, second
@@ -267,12 +270,12 @@ class Rule:
         for name in self.flags:
             settings.append(group[name])
         for name in self.terms:
-            settings.append(_is_present(group[name]))
-        key = tuple(settings)
-        if key not in self._variants:
-            names = ("maximize", *self.flags, *(f"has_{name}" for name in self.terms))
-            return self.variant_with(dict(zip(names, map(as_python, key))))
-        return self._variants[key]
+            term = group[name]
+            settings.append(term != 0 if type(term) in PLAIN_NUMBERS else _is_present(term))
+        if variant := self._variants.get(tuple(settings)):
+            return variant
+        names = ("maximize", *self.flags, *(f"has_{name}" for name in self.terms))
+        return self.variant_with(dict(zip(names, map(as_python, settings))))
 
     def variant_with(self, flags: dict[str, Any]) -> Variant:
         key = tuple(flags.values())

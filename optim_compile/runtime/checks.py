@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters import core, native_checks, native_source
 from optim_compile.adapters.distributed import local
+from optim_compile.adapters.stock_steps import has_attributes
 from optim_compile.errors import KernelUnavailable
 
 from . import cpp_backend, memory
@@ -47,7 +48,7 @@ def _overlaps(notes: object, written: list[Any], read: list[Any]) -> bool:
 
 
 class Checks(NamedTuple):
-    """Each but `look_up` takes only tensors that are known to have plain storage."""
+    """`bump_versions` and `spans_of` take only tensors that are known to have plain storage."""
 
     bind: Callable[..., bool] | None = None  # Without it, a `PointerTable` binds its rows itself.
     bump_versions: Callable[[list[Tensor]], None] = core.bump_versions
@@ -55,6 +56,7 @@ class Checks(NamedTuple):
     spans_of: Callable[[list[Tensor]], bytes | None] = _spans_of
     look_up: Callable[[list[Tensor], Any], tuple[list[Any], list[Any]]] = look_up
     overlaps: Callable[[Any, list[Any], list[Any]], bool | int] = _overlaps
+    has_attributes: Callable[[list[Any]], bool] = has_attributes
 
 
 def _load() -> Checks:

@@ -14,6 +14,7 @@ from torch import Tensor
 from optim_compile.adapters import core
 from optim_compile.adapters.distributed import local
 from optim_compile.ranks.agreement import Flag, Part
+from optim_compile.rules.rule import PLAIN_NUMBERS
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime import memory
 from optim_compile.runtime.backend import Kernel
@@ -31,7 +32,6 @@ from .spec import KernelSpec
 from .totals import is_additive, must_skip, share_of, take_totals
 from .work import Work
 
-_PLAIN_NUMBERS = frozenset((float, int))
 _EAGER_ELSEWHERE = "another rank cannot update its shard in a kernel, and the update needs all shards"
 
 
@@ -43,7 +43,7 @@ def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
         for group in work.groups:
             rows += work.rule.scalars_of(group, work.shared)
             rows += is_new, scale
-    return rows if _PLAIN_NUMBERS.issuperset(map(type, rows)) else list(map(_checked_scalar, rows))
+    return rows if PLAIN_NUMBERS.issuperset(map(type, rows)) else list(map(_checked_scalar, rows))
 
 
 def _checked_scalar(value: Any) -> Any:

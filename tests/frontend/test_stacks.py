@@ -229,8 +229,8 @@ def test_the_type_inside_a_wrapper_constructs_a_compiled_optimizer(wrap):
     oc.compile(wrap(inner), max_grad_norm=0.5)
     fresh = type(inner)(make_params())
     set_grads(params_of(fresh), 0)
-    assert step_checked(fresh, "compiled").kernels == 2
-    assert fresh.grad_norm > 0 and inner.grad_norm == 0 and not inner.state
+    assert step_checked(fresh, "compiled").kernels == 1  # Options belong to an instance.
+    assert not hasattr(fresh, "grad_norm") and inner.grad_norm == 0 and not inner.state
 
 
 # Accelerate

@@ -219,7 +219,7 @@ def the_eager_paths_take_every_kind_of_shard(path):
     for cls in (oc.AdamW, oc.Lamb, oc.Adafactor):
         mixed = Mixed(cls, lr=0.02, foreach=path == "foreach", **OPTIONS)
         for _ in range(4):
-            mixed.step(step=partial(mixed.ours._step_untraced, (), {}, compiled=False))
+            mixed.step(step=partial(mixed.ours._step_untraced, (), {}, is_compiled=False))
 
 
 @case("sum")

@@ -38,7 +38,8 @@ def _step(handle: Tensor) -> None:
 def _unpatched(handle: Tensor) -> Any:
     """The optimizer, whose rule must still be what its class does. The rest of the step is in the graph."""
     optimizer = optimizer_of(handle)
-    if optimizer._prepare_step() or optimizer._stepper.rule is None:
+    optimizer._prepare_step()
+    if optimizer._stepper.rule is None:
         raise RuntimeError(
             f"the step of {type(optimizer).__name__} was patched after optim_compile.compile(), and this "
             "function was compiled without the patch. Patch first, or call compile() again after patching."
