@@ -43,13 +43,14 @@ test-install: $(VENV)/.has-test
 	cd build/from-wheel && $(BIN)/python - < ../../tests/installed_smoke.py
 	cd build/from-git && $(BIN)/python - < ../../tests/installed_smoke.py
 
-# mypy cannot follow the package-dir mapping, so it reads a copy in the wheel's layout.
+# mypy and import-linter cannot follow the package-dir mapping, so they read a copy in the wheel's layout.
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed
 	cp -R optim_compile build/typed/ && cp -R lowerings polyfills build/typed/optim_compile/
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p optim_compile
+	cd build/typed && $(BIN)/lint-imports --no-cache --no-logo --config ../../pyproject.toml
 
 bench: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py

@@ -17,8 +17,8 @@ from .tracing import untraced
 _FROM_PYTHON = """
     PyList_New PyList_Size PyList_GetItem PyList_SetItem PyList_Append PyDict_GetItem
     PyDict_GetItemWithError PyDict_Next PyDict_Size PyObject_GetAttr PyLong_FromLongLong PyLong_AsVoidPtr
-    PyBytes_FromStringAndSize PyBytes_AsString PyObject_GetBuffer PyBuffer_Release PyTuple_Pack Py_IncRef Py_DecRef
-    PyErr_Clear PyCFunction_NewEx
+    PyBytes_FromStringAndSize PyBytes_AsString PyObject_GetBuffer PyBuffer_Release PyTuple_Pack
+    Py_IncRef Py_DecRef PyErr_Clear PyCFunction_NewEx
 """
 _FROM_TORCH = "get_data_ptr get_sizes get_strides get_device_index dtype_element_size"
 _FUNCTION_COUNT = 6

@@ -243,11 +243,11 @@ static Object* bind(Object*, Object** args, Size) {
   return held(is_resized ? f.yes : f.no);
 }
 
-// (tensors). An inference tensor has no counter.
+// (tensors). An inference tensor has no counter. A race could lose an increment, but never all of them.
 static Object* bump_versions(Object*, Object** args, Size) {
   for (Size at = 0, count = f.list_size(args[0]); at < count; ++at)
     if (void* counter = of_tensor<void*>(f.list_item(args[0], at), f.counter_at))
-      __atomic_fetch_add(&field<unsigned>(counter, f.version_at), 1, __ATOMIC_RELAXED);
+      ++field<volatile unsigned>(counter, f.version_at);
   return held(f.none);
 }
 

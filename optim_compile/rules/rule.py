@@ -200,7 +200,7 @@ class Rule:
     _derived: dict[Hashable, "Rule"] = field(default_factory=dict, init=False, repr=False)
     # Only this package's own rules have a name. It stands for their code, so their kernels need no trace.
     name: str | None = field(default=None, init=False)
-    # What the runtime has built for this very object.
+    # What steps have built and learned for this very object.
     kernels: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def named(self, name: str | None) -> "Rule":

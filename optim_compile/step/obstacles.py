@@ -7,7 +7,6 @@ from optim_compile.adapters import core
 from optim_compile.adapters.distributed import are_sharded_alike, groups_of, is_dtensor, is_pending_sum, local
 from optim_compile.rules.rule import Group
 from optim_compile.runtime import memory
-from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.eligibility import obstacle, storage_obstacle
 from optim_compile.runtime.kernels import backend_for, no_backend
 
@@ -65,7 +64,7 @@ def _row_of(slot: Slot) -> list[Tensor]:
     return row
 
 
-def kernels_for(work: Work, slot: Slot, chosen_backend: str | None) -> tuple[KernelSpec, list[Kernel]] | str:
+def spec_for(work: Work, slot: Slot, chosen_backend: str | None) -> KernelSpec | str:
     param, is_sharded, is_sparse = slot.param, is_dtensor(slot.param), slot.grad.is_sparse
     refuse_fused_on_meta(work.groups[slot.group], param)
     if reason := slot.risk or (is_sharded and _sharding_obstacle(work, slot)):
@@ -87,9 +86,9 @@ def kernels_for(work: Work, slot: Slot, chosen_backend: str | None) -> tuple[Ker
         return reason
     kernels = load_kernels(spec)
     if isinstance(kernels, str) or not any([kernel.manifest["uses_axes"] for kernel in kernels]):
-        return kernels if isinstance(kernels, str) else (spec, kernels)
+        return kernels if isinstance(kernels, str) else spec
     if is_sharded:
         return "its rows and columns are reduced, which a shard cannot do alone"
     if memory.is_channels_last(param):
         kernels = load_kernels(spec := spec._replace(is_channels_last=True))
-    return kernels if isinstance(kernels, str) else obstacle(spec.signature(kernels), row) or (spec, kernels)
+    return kernels if isinstance(kernels, str) else obstacle(spec.signature(kernels), row) or spec

@@ -15,7 +15,7 @@ from optim_compile.rules.transforms import composed, shared_scalars
 from .blank_averages import states_of
 from .eager.path import EagerPath
 from .eager.reductions import reduces_tensors
-from .plan import Plan
+from .kernel_path import KernelPath
 from .stepper import Closure, CompileSettings, Stepper, loss_of
 from .totals import advance_clocks
 from .work import Work
@@ -27,7 +27,7 @@ class RuleStepper(Stepper):
     def __init__(self, optimizer: Optimizer, settings: CompileSettings | None, rule: Rule) -> None:
         super().__init__(optimizer, settings)
         self.plain_rule = rule.for_new_optimizer()
-        self.plan, self._eager = Plan(self.backend, self.fallbacks), EagerPath()
+        self.kernel_path, self._eager_path = KernelPath(self.backend, self.fallbacks), EagerPath()
         self.unstarted: dict[int, Any] = {}  # See `Work.unstarted`.
         self._reduces = True  # It stays so until a trial shows otherwise.
         self.configure(NO_OPTIONS)
@@ -72,7 +72,7 @@ class RuleStepper(Stepper):
     def _attempt(self, work: Work, uses_kernels: bool) -> None:
         if self.shows_average:
             self.refuse_step_on_average()
-        skipped = self.plan.step(work) if uses_kernels else self._eager.step(work)
+        skipped = self.kernel_path.step(work) if uses_kernels else self._eager_path.step(work)
         if work.rule.clock:
             advance_clocks(work, skipped)
 
@@ -117,11 +117,11 @@ class RuleStepper(Stepper):
 
     @property
     def kernel_count(self) -> int:
-        return len(self.plan.kernels_used)
+        return len(self.kernel_path.plan.buckets)
 
     @property
     def eager_parameters(self) -> dict[int, str]:
-        return self.plan.eager
+        return self.kernel_path.plan.eager
 
     @property
     def eager_reason(self) -> None:

@@ -142,7 +142,7 @@ def test_the_triton_kernels_skip_on_a_flag_that_only_the_device_knows(name, foun
     optimizer.step()
     before = [param.detach().clone(), *(value.clone() for value in optimizer.state.get(param, {}).values())]
     scalars = [*optimizer.rule.scalars_of(optimizer.param_groups[0], {}), 0.0, 1.0]
-    (bucket,) = optimizer._stepper.plan._active
+    (bucket,) = optimizer._stepper.kernel_path.plan.active
     bucket.bind(optimizer._stepper.work(optimizer))
     bucket.launch.run(scalars, torch.tensor(found_inf))
     after = [param, *optimizer.state.get(param, {}).values()]

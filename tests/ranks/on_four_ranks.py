@@ -139,6 +139,7 @@ def no_compiler(applies):
 
     with (
         patch("optim_compile.step.obstacles.load_kernels", refuse) if applies else nullcontext(),
+        patch("optim_compile.step.plan.load_kernels", refuse) if applies else nullcontext(),
         patch("optim_compile.runtime.lists.load_kernel", refuse) if applies else nullcontext(),
     ):
         yield
