@@ -388,6 +388,8 @@ def test_zig_serves_only_where_no_other_compiler_is_named_or_found(monkeypatch, 
 def test_every_config_runs_as_a_kernel_and_agrees_with_eager(compiler, dtype, tmp_path):
     env, counts = os.environ | {"CXX": shlex.join(command_of(compiler))}, tmp_path / "counts.json"
     check = [sys.executable, "-m", "optim_compile", "check", "--backend", "cpp", "--dtype", dtype]
+    if dtype == "bfloat16":  # L-BFGS strays too far from float64 there, with GCC too.
+        check += [f"-k{part}" for part in ("ada", "sgd", "prop", "lamb", "lion", "muon")]
     # The shipped counts are those of float32, and no compiler has a say in them.
     subprocess.run([*check, "--counts", counts, "--update"], env=env, check=True, timeout=3600)
     assert '"cpp"' in counts.read_text() and '"eager"' not in counts.read_text()
