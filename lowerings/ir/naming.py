@@ -28,7 +28,7 @@ def _is_library(frame: FrameType) -> bool:
     return module.startswith(tuple(f"{library}." for library in _LIBRARIES))
 
 
-def assignment() -> tuple[str, tuple[int, int]] | None:
+def assignment() -> tuple[str, tuple[CodeType, int]] | None:
     """The variable, and what identifies this one assignment. Several ops may lead up to it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -36,7 +36,7 @@ def assignment() -> tuple[str, tuple[int, int]] | None:
             following = next(found for found in _instructions(frame.f_code) if found.offset > frame.f_lasti)
             if following.opname.startswith("STORE_FAST"):
                 name = following.argval
-                return name if isinstance(name, str) else name[0], (id(frame), frame.f_lasti)
+                return name if isinstance(name, str) else name[0], (frame.f_code, frame.f_lasti)
             if following.opname != "RETURN_VALUE":
                 return None
         frame = frame.f_back
