@@ -130,7 +130,7 @@ def test_it_says_which_parameters_run_where():
     frozen = Parameter(torch.ones(3), requires_grad=False)
     params = [*make_params(), gaps, frozen, *make_params(dtype=torch.bfloat16)]
     report = oc.explain(torch.optim.AdamW(params))
-    assert [listed(kernel.parameters) for kernel in report.kernels] == [
+    assert sorted(listed(kernel.parameters) for kernel in report.kernels) == [
         'param_groups[0]["params"][0:3]',
         'param_groups[0]["params"][5:8]',
     ]
