@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import make_params, set_grads
 
-import optim_compile as oc
 from optim_compile.tools.cli import main
 from optim_compile.tools.measuring.cells import PATH_GROUPS, Cell
 from optim_compile.tools.measuring.contenders import Subject
@@ -54,7 +53,7 @@ def test_axes_multiply_and_what_does_not_apply_says_why(capsys):
 
 
 def test_a_kernel_path_that_runs_no_kernel_is_not_timed(capsys, monkeypatch):
-    monkeypatch.setattr(oc.SGD, "_uses_kernels", lambda self, compiled: False)
+    monkeypatch.setattr("optim_compile.step.stepper.Stepper.uses_kernels", lambda *args: False)
     (result,), _ = bench(capsys, "SGD --paths fused torch-foreach", status=1)
     assert result["failures"] == {"fused": "it ran no kernel"} and "fused" not in result["seconds"]
 
@@ -75,7 +74,7 @@ def test_a_class_of_ones_own_gets_its_arguments(capsys):
 def test_torchs_recipe_does_what_our_options_do(option, path):
     sides = make_params(), make_params()
     for params, name in zip(sides, (path, f"torch-{path}")):
-        _, step = Subject.named("SGD", {"lr": 0.1}).contender(name, Cell("SGD", "rl", option=option), params)
+        _, step = Subject.named("SGD", {"lr": 0.1}).builder(name, Cell("SGD", "rl", option=option))(params)
         for seed in range(3):
             set_grads(params, seed)
             if seed == 1 and "skip" in option:

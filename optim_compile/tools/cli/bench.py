@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from optim_compile.errors import first_line
 
 from ..measuring.cells import LAYOUTS, NO_OPTION, OPTIONS, OUR_PATHS, PATH_GROUPS, PATHS, Cell
-from ..measuring.parameter_sets import EMBEDDINGS, SETS
+from ..measuring.parameter_sets import CHANGING_SETS, EMBEDDINGS, SETS
 from ..measuring.results import Run
 from .arguments import (
     DTYPES,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # The values of each axis, and its default. They are checked here, since argparse's errors run to many lines.
 _AXES: dict[str, tuple[Sequence[str], str]] = {
-    "params": ([*SETS, *EMBEDDINGS], "rl"),
+    "params": ([*SETS, *CHANGING_SETS, *EMBEDDINGS], "rl"),
     "dtype": (DTYPES, "float32"),
     "layout": (LAYOUTS, LAYOUTS[0]),
     "option": ([NO_OPTION, *OPTIONS], NO_OPTION),

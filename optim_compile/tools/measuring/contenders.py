@@ -1,23 +1,26 @@
 """The ways to take one optimizer's step: ours, torch's, and a peer's."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optim_compile import optimizers
 from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.optimizers import compiling
 
-from .cells import LAYOUTS, Cell
+from .cells import LAYOUTS, OUR_PATHS, Cell
 from .parameter_sets import EMBEDDINGS, shapes_of
 from .recipes import MAX_NORM, by_hand, keywords_of
 from .timing import Step
+
+# Takes parameters or groups of them, and returns a new optimizer and the call that steps it.
+Builder = Callable[[list[Any]], tuple[Optimizer, Step]]
 
 
 def _takes(cls: type, keyword: str) -> bool:
@@ -78,14 +81,20 @@ class Subject:
             self.takes_only_matrices or all(len(shape) != 4 for shape in shapes_of(cell.params))
         ):
             return "channels_last changes only convolution weights, and it steps none here"
+        if self.takes_only_matrices and all(len(shape) != 2 for shape in shapes_of(cell.params)):
+            return "it steps only matrices, and this set has none"
+        if cell.params == "splatting" and cell.layout != LAYOUTS[0]:
+            return "each step has new gradients, which are in no shared buffer"
+        if cell.params == "splatting" and "ema" in cell.options:
+            return "torch's recipe for an average cannot follow parameters that are replaced"
         if rule is None and {"bf16-state", "stochastic"}.intersection(cell.options):
             return "narrow state and stochastic rounding need an optimizer with a rule"
         if "stochastic" in cell.options and cell.dtype != "bfloat16":
             return "stochastic rounding needs --dtype bfloat16"
         return None
 
-    def contender(self, path: str, cell: Cell, params: list[Parameter]) -> tuple[Optimizer, Step] | None:
-        """None if there is no such path for this algorithm."""
+    def builder(self, path: str, cell: Cell) -> Builder | None:
+        """Returns None if there is no such path. All choices are made here, since building may be timed."""
         arguments, options = dict(self.arguments), set(cell.options)
         if self.ours is optimizers.SGD and cell.params not in EMBEDDINGS:
             arguments.setdefault("momentum", 0.9)
@@ -93,24 +102,32 @@ class Subject:
             options.remove("clip")
             arguments.setdefault("max_grad_norm", MAX_NORM)
 
-        if path == "heavyball":
-            if self.ours is not optimizers.AdamW:
-                return None
-            optimizer = import_module("heavyball").AdamW(params, **{"weight_decay": 0.01} | arguments)
-            return optimizer, by_hand(optimizer, options, foreach=True)
-        if path == "compile":
-            cls = self.stock if self.ours is None or (self.stock and self.library == "torch") else self.ours
-            optimizer = compiling.compile(cls(params, **arguments), **keywords_of(options))
-            return optimizer, optimizer.step
-
         way = path.removeprefix("torch-")
-        cls = self.ours if way == path else self.stock
-        if cls is None or (selection := _selecting(cls, way)) is None:
-            return None
-        if cls is self.ours:
-            optimizer = cls(params, **arguments | selection | keywords_of(options))
-            step: Step = optimizer.step
+        if path == "heavyball":
+            cls = import_module("heavyball").AdamW if self.ours is optimizers.AdamW else None
+            arguments.setdefault("weight_decay", 0.01)
+        elif path == "compile":
+            cls = self.stock if self.ours is None or (self.stock and self.library == "torch") else self.ours
         else:
-            optimizer = cls(params, **arguments | selection)
-            step = by_hand(optimizer, options, foreach=way != "for-loop")
-        return optimizer, torch.compile(step) if way in ("torch.compile", "compiled") else step
+            cls = self.ours if path in OUR_PATHS else self.stock
+            if cls is None or (selection := _selecting(cls, way)) is None:
+                return None
+            arguments |= selection
+        if cls is None:
+            return None
+        keywords = keywords_of(options)
+
+        def build(params: list[Any]) -> tuple[Optimizer, Step]:
+            step: Step
+            if path == "compile":
+                optimizer = compiling.compile(cls(params, **arguments), **keywords)
+                step = optimizer.step
+            elif path in OUR_PATHS:
+                optimizer = cls(params, **arguments | keywords)
+                step = optimizer.step
+            else:
+                optimizer = cls(params, **arguments)
+                step = by_hand(optimizer, options, foreach=way != "for-loop")
+            return optimizer, torch.compile(step) if path in ("torch.compile", "torch-compiled") else step
+
+        return build

@@ -82,6 +82,19 @@ def _many() -> Shapes:
     yield from [(16, 24), (16,)] * 2500
 
 
+def _tiny() -> Shapes:
+    yield from [(16,)] * 2000
+
+
+def _experts() -> Shapes:
+    yield from [(64, 64)] * 320
+
+
+def _gaussians() -> Shapes:
+    """The positions, scales, rotations, opacities, colours and spherical harmonics of 1,000 points."""
+    yield from ((1000, width) for width in (3, 3, 4, 1, 3, 45))
+
+
 SETS: dict[str, Callable[[], Shapes]] = {
     "rl": _rl_policy,
     "mobilenet": _mobilenet_v3_small,
@@ -90,6 +103,15 @@ SETS: dict[str, Callable[[], Shapes]] = {
     "gpt2": _gpt2,
     "matrices": _matrices,
     "many": _many,
+    "tiny": _tiny,
+}
+# The shapes that each workload of `changing.py` starts from.
+CHANGING_SETS: dict[str, Callable[[], Shapes]] = {
+    "experts-start": _experts,
+    "experts": _experts,
+    "splatting": _gaussians,
+    "unfreezing": _mobilenet_v3_small,
+    "sweep": _rl_policy,
 }
 # Tables with a sparse gradient: rows, width, and lookups in a step.
 EMBEDDINGS = {
@@ -100,4 +122,4 @@ EMBEDDINGS = {
 
 
 def shapes_of(name: str) -> list[tuple[int, ...]]:
-    return list(SETS[name]())
+    return list((SETS | CHANGING_SETS)[name]())

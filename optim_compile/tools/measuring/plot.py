@@ -19,7 +19,7 @@ _OUR_LABELS = {
     "torch.compile": "ours, torch.compile",
 }
 _SET_TITLES = {"rl": "RL policy", "mobilenet": "MobileNetV3-S", "lora": "LoRA", "resnet50": "ResNet-50"}
-_SET_TITLES |= {"gpt2": "GPT-2", "many": "5,000 tensors"}
+_SET_TITLES |= {"gpt2": "GPT-2", "many": "5,000 tensors", "tiny": "2,000 tiny tensors"}
 _STYLE = {"font.size": 9, "svg.hashsalt": "optim_compile", "axes.edgecolor": _OTHERS}
 
 

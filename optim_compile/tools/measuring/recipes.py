@@ -30,16 +30,21 @@ def by_hand(optimizer: Optimizer, options: Collection[str], foreach: bool) -> St
     clips, skips, averages_weights = (name in options for name in ("clip", "skip", "ema"))
     if not (clips or skips or averages_weights):
         return optimizer.step
-    params: list[Any] = [param for group in optimizer.param_groups for param in group["params"]]
-    averages: list[Tensor] = list(map(start_average, params)) if averages_weights else []
-    widens = averages_weights and averages[0].dtype != params[0].dtype
+
+    def current_params() -> list[Any]:
+        return [param for group in optimizer.param_groups for param in group["params"]]
+
+    averages: list[Tensor] = list(map(start_average, current_params())) if averages_weights else []
+    widens = averages_weights and averages[0].dtype != current_params()[0].dtype
 
     @torch.no_grad()
     def step() -> None:
+        params = current_params()  # A workload may have replaced them.
         if clips:
             norm = torch.nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=foreach)
         elif skips:
-            norm = torch.nn.utils.get_total_norm([param.grad for param in params], foreach=foreach)
+            grads = [param.grad for param in params if param.grad is not None]
+            norm = torch.nn.utils.get_total_norm(grads, foreach=foreach)
         if skips and not norm.isfinite():
             return
         optimizer.step()

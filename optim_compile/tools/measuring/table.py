@@ -28,7 +28,7 @@ def print_result(result: Result, run: Run, console: Console, prefix: str = "") -
         console.print(Text(f"{prefix}{result.cell.title}: does not apply: {result.inapplicable}\n", "dim"))
         return
     console.print(Text(prefix + result.cell.title, "bold"))
-    on_a_card = ["GB/s", "of a copy"] if run.copy_bandwidth else []
+    on_a_card = ["GB/s", "of a copy"] if run.copy_bandwidth and result.bytes_moved else []
     table = _table(["path", "against"], ["ms", "speed-up", "over floor", *on_a_card])
     for path, seconds in result.seconds.items():
         ratio, over_floor = result.ratio(path), path != FLOOR and result.over_floor(path)
@@ -39,7 +39,7 @@ def print_result(result: Result, run: Run, console: Console, prefix: str = "") -
             f"{ratio.speedup:.2f}x" if ratio else "",
             f"{over_floor:.2f}" if over_floor else "",
         ]
-        if run.copy_bandwidth:
+        if run.copy_bandwidth and result.bytes_moved:
             rate = result.bandwidth(path)
             row += f"{rate / 1e9:.0f}", f"{rate / run.copy_bandwidth:.0%}"
         table.add_row(*row, style="red" if ratio and ratio.is_behind else None)

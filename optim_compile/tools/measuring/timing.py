@@ -1,38 +1,56 @@
-"""Times contenders in turn, so that a noisy machine slows all of them alike."""
+"""Times several things in turn, so that a noisy machine slows all of them alike."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
 Step = Callable[[], object]
+Timer = Callable[[], list[float]]  # Takes one turn, and returns its samples in seconds.
+
+
+def seconds_of(call: Step, device: torch.device) -> float:
+    """On a card this is the wall clock's time, from an idle card until it is idle again."""
+    is_on_card = device.type != "cpu"
+    if is_on_card:
+        torch.accelerator.synchronize(device)
+    start = time.perf_counter()
+    call()
+    if is_on_card:
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
+def block_timer(time_step: Callable[[], float], block_seconds: float) -> Timer:
+    """A turn discards one step, which fills the caches, and then samples steps for `block_seconds`."""
+
+    def turn() -> list[float]:
+        time_step()
+        samples, spent = [], 0.0
+        while spent <= block_seconds:
+            samples.append(time_step())
+            spent += samples[-1]
+        return samples
+
+    return turn
+
+
+def interleaved_medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """Each round gives every timer one turn."""
+    samples: dict[str, list[float]] = {label: [] for label in timers}
+    for _ in range(rounds):
+        for label, timer in timers.items():
+            samples[label] += timer()
+    return {label: statistics.median(times) for label, times in samples.items()}
 
 
 def medians(
-    steps: Mapping[str, Step],
-    device: torch.device,
-    rounds: int,
-    block_seconds: float = 0.02,
-    before_each: Step = lambda: None,
+    steps: Mapping[str, Step], device: torch.device, rounds: int, block_seconds: float = 0.02
 ) -> dict[str, float]:
-    """Each round gives every contender one untimed step, to own the caches, and then a block of steps.
-
-    On a card the time is the wall clock's, from an idle card until it is idle again.
-    """
-    samples: dict[str, list[float]] = {label: [] for label in steps}
-    wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
-    for _ in range(rounds):
-        for label, step in steps.items():
-            before_each()
-            step()
-            spent = 0.0
-            while spent <= block_seconds:
-                before_each()
-                wait()
-                start = time.perf_counter()
-                step()
-                wait()
-                samples[label].append(time.perf_counter() - start)
-                spent += samples[label][-1]
-    return {label: statistics.median(times) for label, times in samples.items()}
+    """Times calls that need nothing done between them."""
+    timers = {
+        label: block_timer(partial(seconds_of, step, device), block_seconds) for label, step in steps.items()
+    }
+    return interleaved_medians(timers, rounds)

@@ -1,6 +1,7 @@
 """Parameters and gradients to step on."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -27,10 +28,15 @@ class Workload:
             self.swap()
             step()
 
-    def medians(
-        self, steps: Mapping[str, timing.Step], rounds: int, block_seconds: float = 0.02
-    ) -> dict[str, float]:
-        return timing.medians(steps, self.device, rounds, block_seconds, before_each=self.swap)
+    def time_step(self, step: timing.Step) -> float:
+        self.swap()
+        return timing.seconds_of(step, self.device)
+
+    def medians(self, steps: Mapping[str, timing.Step], rounds: int) -> dict[str, float]:
+        timers = {
+            label: timing.block_timer(partial(self.time_step, step), 0.02) for label, step in steps.items()
+        }
+        return timing.interleaved_medians(timers, rounds)
 
 
 def _misaligned_grads(params: list[Parameter]) -> list[Tensor]:
