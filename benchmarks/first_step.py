@@ -1,4 +1,4 @@
-"""Time and memory of the first AdamW step, each sample in a new process, contenders interleaved."""
+"""Time and memory of the first AdamW step, each sample in a new process, interleaved."""
 
 import argparse
 import json

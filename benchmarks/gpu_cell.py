@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
+from optim_compile.tools.measuring.algorithms import Algorithm
+from optim_compile.tools.measuring.benchmark import CellBenchmark, new_run
 from optim_compile.tools.measuring.cells import KERNEL_PATHS, Cell
-from optim_compile.tools.measuring.contenders import Subject
-from optim_compile.tools.measuring.contest import Contest, new_run
 from optim_compile.tools.measuring.parameter_sets import SETS
-from optim_compile.tools.measuring.results import Result
+from optim_compile.tools.measuring.results import CellResult
 
 BANDWIDTH_SET, SHARE_OF_COPY, SPEEDUP = "gpt2", 0.9, 2.0
-JUDGED, RIVALS = "compile", ("torch-fused", "torch-compiled")
+JUDGED, COUNTERPARTS = "compile", ("torch-fused", "torch-compiled")
 
 
-def verdict(result: Result, copy_bandwidth: float) -> tuple[bool, str]:
+def verdict(result: CellResult, copy_bandwidth: float) -> tuple[bool, str]:
     if JUDGED not in result.seconds:
         return False, "not measured"
     if result.cell.params == BANDWIDTH_SET:
@@ -28,7 +28,9 @@ def verdict(result: Result, copy_bandwidth: float) -> tuple[bool, str]:
     elif ratio := result.ratio(JUDGED):
         is_met = ratio.speedup >= SPEEDUP
         text = f"{ratio.speedup:.2f}x {result.label(ratio.against)}, target {SPEEDUP:g}x"
-        if is_met and (absent := [rival for rival in RIVALS if rival not in result.seconds]):
+        if is_met and (
+            absent := [counterpart for counterpart in COUNTERPARTS if counterpart not in result.seconds]
+        ):
             return False, f"{text}: undecided without {result.label(absent[0])}"
     else:
         return False, "torch was not measured"
@@ -43,14 +45,14 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(2, "torch finds no CUDA card\n")
-    device, paths = torch.device("cuda"), [*KERNEL_PATHS, *RIVALS]
+    device, paths = torch.device("cuda"), [*KERNEL_PATHS, *COUNTERPARTS]
     if args.no_stock_compile or args.params == BANDWIDTH_SET:
         paths.remove("torch-compiled")
-    contest = Contest(Subject.named("AdamW", {}), Cell("AdamW", args.params), paths, device)
+    benchmark = CellBenchmark(Algorithm.named("AdamW", {}), Cell("AdamW", args.params), paths, device)
     if args.ready:
         args.ready.touch()
         sys.stdin.read()
-    run, result = new_run(device), contest.measure(rounds=21)
+    run, result = new_run(device), benchmark.measure(rounds=21)
     assert run.copy_bandwidth is not None
     print(f"AdamW, {args.params}: torch {run.torch_version} on {run.hardware}")
     print(f"  {'a large copy':16}{'':13}{run.copy_bandwidth / 1e9:7.0f} GB/s")

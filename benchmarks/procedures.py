@@ -1,7 +1,6 @@
 """Time of a Muon step and of an L-BFGS iteration on the CPU: ours and torch's, interleaved in one run."""
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 
@@ -10,13 +9,12 @@ from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.tools.measuring.parameter_sets import shapes_of
+from optim_compile.tools.measuring.timing import Timer, interleaved_medians, seconds_of
 
 TRANSFORMER = shapes_of("matrices")
-# A vector of GPT-2 takes half a gigabyte, and a contender holds about a dozen besides its history.
+# A vector of GPT-2 takes half a gigabyte, and an optimizer holds about a dozen besides its history.
 HISTORIES = [("rl", 10), ("rl", 100), ("mobilenet", 20), ("resnet50", 10), ("gpt2", 2)]
 ITERATIONS = 4
-
-Timer = Callable[[], list[float]]
 
 
 def steps_of(name: str) -> dict[str, Callable[..., Callable[..., object]]]:
@@ -34,13 +32,7 @@ def muon_timer(make_step: Callable[..., Callable[..., object]]) -> Timer:
     for param in params:
         param.grad = torch.randn_like(param)
     step = make_step(params)
-
-    def timed() -> float:
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
-
-    return lambda: [timed() for _ in range(4)][1:]
+    return lambda: [seconds_of(step, params[0].device) for _ in range(4)][1:]
 
 
 class Bowl:
@@ -94,11 +86,7 @@ def lbfgs_timer(
 
 
 def report(title: str, timers: dict[str, Timer], labels: list[str], rounds: int) -> None:
-    samples: dict[str, list[float]] = {label: [] for label in timers}
-    for _ in range(rounds):
-        for label, timer in timers.items():
-            samples[label] += timer()
-    times = {label: statistics.median(values) for label, values in samples.items()}
+    times = interleaved_medians(timers, rounds)
     best = min(value for label, value in times.items() if label.startswith("torch"))
     cells = dict.fromkeys(labels, "")
     for label, value in times.items():
@@ -108,13 +96,13 @@ def report(title: str, timers: dict[str, Timer], labels: list[str], rounds: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    cases, contenders = ["muon", *dict(HISTORIES)], list(steps_of("Muon"))
+    cases, paths = ["muon", *dict(HISTORIES)], list(steps_of("Muon"))
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--skip", nargs="+", choices=contenders[1:], default=[])
+    parser.add_argument("--skip", nargs="+", choices=paths[1:], default=[])
     parser.add_argument("--search", choices=["strong_wolfe", "none"], default="strong_wolfe")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    labels = [label for label in contenders if label not in args.skip]
+    labels = [label for label in paths if label not in args.skip]
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, median ms (against torch's best)\n")
     print(f"| case | {' | '.join(labels)} |\n{'|---' * (len(labels) + 1)}|")
     if "muon" in args.cases:

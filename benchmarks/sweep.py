@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import statistics
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -20,9 +19,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: TID251
 
 import optim_compile as oc
-from optim_compile.tools.harness.launches import count_launches
-from optim_compile.tools.harness.parity import differences
-from optim_compile.tools.harness.trial import MakeOptimizer, Problem, Trial
+from optim_compile.tools.harness.parity import Outcome, differences, outcome_of
+from optim_compile.tools.harness.problem import MakeOptimizer, Problem
+from optim_compile.tools.measuring.timing import interleaved_medians, time_step
 
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50
@@ -61,12 +60,12 @@ def maker(cls: type, arrange: Callable[[list[torch.Tensor]], Any] = list) -> Mak
     return make
 
 
-def working_setup(cls: type) -> tuple[MakeOptimizer, Problem, Trial]:
+def working_setup(cls: type) -> tuple[MakeOptimizer, Problem, Outcome]:
     """The first way to use the class that trains in eager."""
     errors = []
     for problem, arrange in itertools.product(PROBLEMS, ARRANGEMENTS):
         try:
-            return maker(cls, arrange), problem, Trial(maker(cls, arrange), problem).train(STEPS)
+            return maker(cls, arrange), problem, problem.outcome(maker(cls, arrange), steps=STEPS)
         except Exception as error:
             errors.append(error)
     raise errors[0]
@@ -96,15 +95,13 @@ class Elementwise(TorchDispatchMode):
 def speed_up(make: MakeOptimizer, problem: Problem) -> float:
     """Eager's median step over the compiled one's, interleaved, on a larger set than parity needs."""
     larger = replace(problem, shapes=TIMED_SHAPES)
-    trials = [Trial(maker, larger).train(8) for maker in (make, lambda params: oc.compile(make(params)))]
-    seconds: list[list[float]] = [[], []]
-    for _ in range(9):
-        for trial, samples in zip(trials, seconds):
-            with trial.next_step() as step:
-                start = time.perf_counter()
-                step()
-                samples.append(time.perf_counter() - start)
-    return round(statistics.median(seconds[0]) / statistics.median(seconds[1]), 2)
+    timers = {}
+    for label, make_own in (("eager", make), ("compiled", lambda params: oc.compile(make(params)))):
+        trial = larger.trial(make_own).train(8)
+        trial.schedule = None
+        timers[label] = lambda trial=trial: [time_step(trial)]
+    seconds = interleaved_medians(timers, rounds=9)
+    return round(seconds["eager"] / seconds["compiled"], 2)
 
 
 def examine(cls: type, timed: bool = False) -> dict[str, Any]:
@@ -114,32 +111,30 @@ def examine(cls: type, timed: bool = False) -> dict[str, Any]:
         return {"skipped": f"{type(error).__name__}: {error}"[:100]}
     exact = {}
     with contextlib.suppress(Exception):  # some do not run in float64; they get the plain tolerance
-        exact = Trial(make, problem, exact=True).train(STEPS).outcome()
-    judged, judge = Trial(make, problem).train(1), Elementwise()
+        exact = problem.outcome(make, exact=True, steps=STEPS)
+    judged, judge = problem.trial(make).train(1), Elementwise()
     for _ in range(12):
-        with judged.next_step() as step, judge:
+        with judged.next_step(follow_schedule=False) as step, judge:
             step()
     torch.compiler.reset()
     try:
-        compiled = Trial(lambda params: oc.compile(make(params)), problem).train(STEPS)
+        compiled = problem.trial(lambda params: oc.compile(make(params))).train(STEPS)
     except Exception as error:
         return {
             "elementwise": judge.verdict,
             "wrong": [f"{type(error).__name__}: {error}"[:300]],
             "settles": False,
         }
-    wrong = differences(compiled.outcome(), {"eager": eager.outcome()}, exact, torch.float32)
-    with compiled.next_step() as step, count_launches() as launches:
-        step()
-    engine = compiled.optimizer._stepper.tracer
+    wrong = differences(outcome_of(compiled), {"eager": eager}, exact, torch.float32)
+    launches, tracer = compiled.count_launches(), compiled.tracer
     return {
         "elementwise": judge.verdict,
         "wrong": wrong,
-        "graphs": engine.graphs,
+        "graphs": tracer.graphs,
         "launches": launches.count,
-        "settles": engine.graphs <= 4 and 0 < launches.kernels <= launches.total <= 2,
+        "settles": tracer.graphs <= 4 and 0 < launches.kernels <= launches.total <= 2,
         "speed-up": speed_up(make, problem) if timed and launches.kernels else None,
-        "reason": engine.reason,
+        "reason": tracer.reason,
     }
 
 

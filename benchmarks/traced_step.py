@@ -6,14 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from functools import partial
 
 import timm.optim
 import torch
 
 import optim_compile as oc
+from optim_compile.tools.harness.trial import Step
 from optim_compile.tools.measuring.floor import floor_of, traffic_of
-from optim_compile.tools.measuring.workloads import workload_of
+from optim_compile.tools.measuring.timing import BLOCK_SECONDS, block_timer, interleaved_medians, seconds_of
+from optim_compile.tools.measuring.workloads import Params, workload_of
 
 WAYS = {
     "stock": lambda optimizer: torch.compile(optimizer.step),
@@ -22,7 +24,7 @@ WAYS = {
 STOCK_LIMIT_SECONDS = 300
 
 
-def scheduled(step: Callable[[], object], optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+def scheduled(step: Step, optimizer: torch.optim.Optimizer) -> Step:
     def run() -> None:
         optimizer.param_groups[0]["lr"] *= 0.999
         step()
@@ -50,15 +52,18 @@ def in_a_cold_process(name: str, way: str) -> float:
 
 
 def step_times(name: str) -> dict[str, float]:
-    data = workload_of("resnet50")
-    eager, ours = (getattr(timm.optim, name)(data.params) for _ in range(2))
-    steps = {
-        "eager": scheduled(eager.step, eager),
-        "ours": scheduled(oc.compile(ours, strict=True).step, ours),
-    }
-    for _ in range(8):
-        steps["ours"]()
-    return data.medians(steps | {"floor": floor_of(traffic_of(ours), data.device)}, rounds=15)
+    def build(params: Params, is_compiled: bool) -> tuple[torch.optim.Optimizer, Step]:
+        optimizer = getattr(timm.optim, name)(params)
+        if is_compiled:
+            oc.compile(optimizer, strict=True)
+        return optimizer, scheduled(optimizer.step, optimizer)
+
+    workload = workload_of("resnet50")
+    _, eager = workload.warm_up(partial(build, is_compiled=False), steps=1)
+    trial, ours = workload.warm_up(partial(build, is_compiled=True), steps=8)
+    floor = floor_of(traffic_of(trial.optimizer), trial.device)
+    floor_timer = block_timer(partial(seconds_of, floor, trial.device), BLOCK_SECONDS)
+    return interleaved_medians({"eager": eager, "ours": ours, "floor": floor_timer}, rounds=15)
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ import torch
 
 from .tools.harness.checks import References, compiled_trial, device_for
 from .tools.harness.launches import Launches, count_launches
-from .tools.harness.trial import STEPS, MakeOptimizer, Problem
+from .tools.harness.parity import outcome_of
+from .tools.harness.problem import STEPS, MakeOptimizer, Problem
 
 __all__ = ["Launches", "assert_parity", "count_launches"]
 
@@ -29,9 +30,8 @@ def assert_parity(
     problem = Problem(shapes, dtype=dtype, device=device_for(backend))
     makers = {"eager": make_optimizer} | ({"the reference": reference} if reference else {})
     trial = compiled_trial(make_optimizer, problem, backend).train(STEPS)
-    problems = References(makers, problem).differences(trial.outcome())
-    with trial.next_step() as step, count_launches() as launches:
-        step()
+    problems = References(makers, problem).differences(outcome_of(trial))
+    launches = trial.count_launches()
     if require_kernel and not launches.kernels:
         problems.append("no generated kernel ran, so the step was compared with itself")
     if problems:

@@ -10,9 +10,9 @@ import torch
 from support import make_params, set_grads
 
 from optim_compile.tools.cli import main
+from optim_compile.tools.measuring.algorithms import Algorithm
 from optim_compile.tools.measuring.cells import PATH_GROUPS, Cell
-from optim_compile.tools.measuring.contenders import Subject
-from optim_compile.tools.measuring.results import Result, Run
+from optim_compile.tools.measuring.results import CellResult, Run
 from optim_compile.tools.measuring.workloads import workload_of
 
 TIMES = {"for-loop": 4.4, "foreach": 3.6, "fused": 2.2, "compile": 1.0, "floor": 0.5}
@@ -26,7 +26,7 @@ def bench(capsys, words, status=0):
 
 
 def saved_run(folder, cells=1, copy_bandwidth=None):
-    results = [Result(Cell("AdamW", "rl", threads=n + 1), TIMES, bytes_moved=10**9) for n in range(cells)]
+    results = [CellResult(Cell("AdamW", "rl", threads=n + 1), TIMES, bytes_moved=10**9) for n in range(cells)]
     (folder / "run.json").write_text(Run("2.0", "a machine", copy_bandwidth, results).to_json())
     return str(folder / "run.json")
 
@@ -74,7 +74,7 @@ def test_a_class_of_ones_own_gets_its_arguments(capsys):
 def test_torchs_recipe_does_what_our_options_do(option, path):
     sides = make_params(), make_params()
     for params, name in zip(sides, (path, f"torch-{path}")):
-        _, step = Subject.named("SGD", {"lr": 0.1}).builder(name, Cell("SGD", "rl", option=option))(params)
+        _, step = Algorithm.named("SGD", {"lr": 0.1}).builder(name, Cell("SGD", "rl", option=option))(params)
         for seed in range(3):
             set_grads(params, seed)
             if seed == 1 and "skip" in option:

@@ -7,9 +7,8 @@ import torch
 
 from optim_compile.step.stepper import Stepper
 from optim_compile.tools.cli import main
-from optim_compile.tools.measuring.changing import CHANGING_WORKLOADS, SettledExperts, Sweep
 from optim_compile.tools.measuring.parameter_sets import CHANGING_SETS
-from optim_compile.tools.measuring.workloads import workload_of
+from optim_compile.tools.measuring.workloads import CHANGING_WORKLOADS, SettledExperts, Sweep, workload_of
 
 
 def bench(capsys, words, status=0):
@@ -18,7 +17,7 @@ def bench(capsys, words, status=0):
 
 
 def started(name):
-    workload = CHANGING_WORKLOADS[name](workload_of(name))
+    workload = workload_of(name)
     return workload, torch.optim.Adam(workload.param_groups(0))
 
 

@@ -18,7 +18,7 @@ from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.testing import assert_parity
-from optim_compile.tools.explaining.words import listed
+from optim_compile.tools.explaining.formatting import listed
 
 MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
 

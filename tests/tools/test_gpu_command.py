@@ -10,7 +10,7 @@ from gpu_budget import by_worth
 from gpu_cell import verdict
 
 from optim_compile.tools.measuring.cells import Cell
-from optim_compile.tools.measuring.results import Result
+from optim_compile.tools.measuring.results import CellResult
 
 
 def test_without_a_card_it_says_so_and_fails():
@@ -51,5 +51,5 @@ def test_the_report_names_what_was_not_reached(capsys):
     ],
 )
 def test_a_target_is_met_only_by_what_was_measured(params, seconds, ending):
-    is_met, text = verdict(Result(Cell("AdamW", params), seconds, bytes_moved=100), copy_bandwidth=100)
+    is_met, text = verdict(CellResult(Cell("AdamW", params), seconds, bytes_moved=100), copy_bandwidth=100)
     assert text.endswith(ending) and is_met == (ending == ": met")

@@ -15,7 +15,7 @@ from optim_compile.tools.harness.checks import ConfigCheck, References
 from optim_compile.tools.harness.configs import CONFIGS, INVALID, Config
 from optim_compile.tools.harness.launches import count_launches
 from optim_compile.tools.harness.parity import TOLERANCES, relative_error
-from optim_compile.tools.harness.trial import Problem, Trial
+from optim_compile.tools.harness.problem import STEPS, Problem
 
 PLANTED = textwrap.dedent("""
     import torch
@@ -125,7 +125,7 @@ def test_invalid_input_raises_what_torch_raises(case):
 def test_tolerances_are_a_small_multiple_of_torchs_own_error(dtype):
     def worst_error(name):
         cls = getattr(torch.optim, name)
-        eager, exact = (Trial(cls, Problem(dtype=dtype), exact).train().outcome() for exact in (False, True))
+        eager, exact = (Problem(dtype=dtype).outcome(cls, exact) for exact in (False, True))
         return max(relative_error(eager[key], exact[key]) for key in eager)
 
     # Adadelta's accumulators are subnormal in float16; there the allowance for eager's own error applies.
@@ -155,7 +155,7 @@ def test_other_dtypes_pass(config, dtype):
 def test_parity_sees_each_kind_of_difference(edit, message):
     references, outcome = (
         References({"eager": torch.optim.Adam}, Problem()),
-        Trial(torch.optim.Adam, Problem()).train().outcome(),
+        Problem().outcome(torch.optim.Adam),
     )
     assert references.differences(outcome) == []
     edit(outcome)
@@ -324,11 +324,11 @@ def test_aten_ops_count_and_views_do_not():
 def test_counts_are_what_the_gpu_profiler_sees(config):
     import optim_compile as oc
 
-    trial = Trial(
-        lambda params: oc.compile(config.cls(params, **config.arguments("cuda"))), Problem(device="cuda")
-    ).train()
+    problem = Problem(device="cuda")
+    trial = problem.trial(lambda params: oc.compile(config.cls(params, **config.arguments("cuda"))))
+    trial.train(STEPS)
     with (
-        trial.next_step() as step,
+        trial.next_step(follow_schedule=False) as step,
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
     ):
         step()

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     import torch
     from rich.console import Console
 
-    from ..measuring.contenders import Subject
+    from ..measuring.algorithms import Algorithm
 
 # The values of each axis, and its default. They are checked here, since argparse's errors run to many lines.
 _AXES: dict[str, tuple[Sequence[str], str]] = {
@@ -99,27 +99,27 @@ def _device(name: str) -> "torch.device":
     return device
 
 
-def _subjects(references: Sequence[str], arguments: dict[str, Any]) -> list["Subject"]:
+def _algorithms(references: Sequence[str], arguments: dict[str, Any]) -> list["Algorithm"]:
     import torch
 
     from optim_compile import optimizers
 
-    from ..measuring.contenders import Subject
+    from ..measuring.algorithms import Algorithm
 
-    names, subjects = {name.lower(): name for name in optimizers.__all__}, []
+    names, algorithms = {name.lower(): name for name in optimizers.__all__}, []
     for reference in references:
         if reference == "all":
-            subjects += [Subject.named(name, arguments) for name in sorted(names.values())]
+            algorithms += [Algorithm.named(name, arguments) for name in sorted(names.values())]
         elif reference.lower() in names:
-            subjects.append(Subject.named(names[reference.lower()], arguments))
+            algorithms.append(Algorithm.named(names[reference.lower()], arguments))
         elif ":" in reference or "." in reference:
-            subjects.append(Subject.of_class(optimizer_class(reference), arguments))
+            algorithms.append(Algorithm.of_class(optimizer_class(reference), arguments))
         else:
             raise UsageError(f"{reference!r} is not all, pkg.mod:Class or one of {', '.join(names.values())}")
-    for subject in subjects:
-        cls, params = subject.ours or subject.stock, [torch.nn.Parameter(torch.ones(2, 2))]
-        constructed(subject.name, partial(cls, params, **arguments))
-    return list({subject.name: subject for subject in subjects}.values())
+    for algorithm in algorithms:
+        cls, params = algorithm.ours or algorithm.stock, [torch.nn.Parameter(torch.ones(2, 2))]
+        constructed(algorithm.name, partial(cls, params, **arguments))
+    return list({algorithm.name: algorithm for algorithm in algorithms}.values())
 
 
 def _loaded(args: argparse.Namespace) -> Run:
@@ -143,23 +143,23 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
     import torch
 
     from ..measuring import table
-    from ..measuring.contest import Contest, new_run
+    from ..measuring.benchmark import CellBenchmark, new_run
 
     device, own_threads = _device(args.device or "cpu"), torch.get_num_threads()
     with redirect_stdout(sys.stderr):
-        subjects = _subjects(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
-    axes = product(sets, subjects, dtypes, threads or [own_threads], layouts, options)
-    cells = [(subject, Cell(subject.name, name, *rest)) for name, subject, *rest in axes]
-    if all(subject.objection(cell) for subject, cell in cells):
-        subject, cell = cells[0]
-        raise UsageError(f"{cell.title} does not apply: {subject.objection(cell)}")
+        algorithms = _algorithms(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
+    axes = product(sets, algorithms, dtypes, threads or [own_threads], layouts, options)
+    cells = [(algorithm, Cell(algorithm.name, name, *rest)) for name, algorithm, *rest in axes]
+    if all(algorithm.why_inapplicable(cell) for algorithm, cell in cells):
+        algorithm, cell = cells[0]
+        raise UsageError(f"{cell.title} does not apply: {algorithm.why_inapplicable(cell)}")
 
     run = new_run(device)
     table.print_heading(run, console)
     try:
-        for number, (subject, cell) in enumerate(cells, 1):
+        for number, (algorithm, cell) in enumerate(cells, 1):
             with redirect_stdout(sys.stderr):  # an optimizer that prints must not spoil a report
-                run.results.append(Contest(subject, cell, paths, device).measure(rounds))
+                run.results.append(CellBenchmark(algorithm, cell, paths, device).measure(rounds))
             table.print_result(run.results[-1], run, console, f"[{number}/{len(cells)}] ")
             if run.results[-1].seconds:
                 torch.compiler.reset()

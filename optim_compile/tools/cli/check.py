@@ -21,7 +21,7 @@ from .arguments import (
 )
 
 if TYPE_CHECKING:
-    from ..harness.checks import Result
+    from ..harness.checks import CheckResult
     from ..harness.configs import Config
 
 
@@ -82,7 +82,7 @@ def _stale_rows(args: argparse.Namespace, table: counts.Table, configs: list["Co
     return [name for name in ours if name not in names and matches(name, args.patterns)]
 
 
-def _measure(args: argparse.Namespace, configs: list["Config"]) -> list["Result"]:
+def _measure(args: argparse.Namespace, configs: list["Config"]) -> list["CheckResult"]:
     import torch
     from rich.console import Console
     from rich.progress import track
@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from ..harness import report
-    from ..harness.checks import Result
+    from ..harness.checks import CheckResult
 
     configs = _configs(args)
     stale = _stale_rows(args, table, configs)
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         counts.write(path, table)
     else:
         problem = "stale row: expected {}, but there is no such config"
-        results += [Result(name, "table", problems=[problem.format(table[name])]) for name in stale]
+        results += [CheckResult(name, "table", problems=[problem.format(table[name])]) for name in stale]
     for result in results:
         result.expected = table.get(result.config, {}).get(result.backend)
         if result.launches is not None and (

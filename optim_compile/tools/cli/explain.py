@@ -94,21 +94,21 @@ def _of_class(args: argparse.Namespace) -> list[Report]:
 
 def _of_script(args: argparse.Namespace) -> list[Report]:
     from ..explaining.run import examine
-    from ..explaining.script import record
+    from ..explaining.script import capture_optimizers
 
     if given := [name for name, default in _FOR_A_CLASS.items() if getattr(args, name) != default]:
         raise UsageError(f"--{given[0]} goes with a class; a script brings its own")
     if not Path(args.target).is_file():
         raise UsageError(f"{args.target} does not exist")
     try:
-        recordings = record(Path(args.target), args.script_arguments, args.steps, args.stop_after)
+        captured = capture_optimizers(Path(args.target), args.script_arguments, args.steps, args.stop_after)
     except Exception as error:  # the user's code
         raise UsageError(f"{args.target} failed: {first_line(error)}") from error
-    if not recordings:
+    if not captured:
         raise UsageError(f"{args.target} stepped no optimizer")
     setup = "with the script's own settings"
     return [
-        examine(found.copy, found.schedule, setup, args.steps, args.stock, args.code) for found in recordings
+        examine(found.copy, found.schedule, setup, args.steps, args.stock, args.code) for found in captured
     ]
 
 

@@ -13,9 +13,10 @@ from typing import Any
 from optim_compile.adapters import dynamo, dynamo_records
 from optim_compile.polyfills.dynamo_adapter import scalar_maths
 
+from ..harness.trial import Trial
 from . import advice
 from .locating import frames_in, location_in
-from .replica import Replica
+from .replica import without_kernels
 from .report import Finding, Location
 
 _MOST_BREAKS = 10
@@ -86,17 +87,19 @@ def _finding(found: dynamo.Break) -> Finding:
     return advice.on_break(found.kind, found.explanation, location)
 
 
-def breaks_of(first: dynamo.Break, replica: Replica) -> list[Finding]:
-    """`replica` is compiled, and has not stepped."""
+def breaks_of(first: dynamo.Break, trial: Trial) -> list[Finding]:
+    """`trial` is compiled, and has not stepped."""
     findings = [_finding(first)]
-    replica.eager()
-    for _ in range(2 * (findings[0].location is not None and not replica.needs_closure)):
-        with replica.next_step() as call:  # without state, and then with it
+    if findings[0].location is None or trial.needs_closure:
+        return findings
+    without_kernels(trial)
+    for _ in range(2):  # The first step creates the state, and the second uses it.
+        with trial.next_step() as step:
             while len(findings) < _MOST_BREAKS:
                 known = [finding.location for finding in findings if finding.location]
-                found = _next_break(replica.optimizer, known)
+                found = _next_break(trial.optimizer, known)
                 if found is None or (finding := _finding(found)).location in (None, *known):
                     break
                 findings.append(finding)
-            call()
+            step()
     return findings

@@ -1,49 +1,43 @@
 """Launches, bytes and time of one step."""
 
 from collections import Counter
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import suppress
 
 from optim_compile.adapters.traffic import ByteCounter
 from optim_compile.errors import KernelUnavailable
-from optim_compile.frontend.optimizer import stepper_of
-from optim_compile.recording.traced_stepper import TracedStepper
 
-from ..harness.launches import count_launches
+from ..harness.trial import Trial
 from ..measuring.floor import floor_of, traffic_of
-from ..measuring.timing import Step, medians
-from .replica import Replica
+from ..measuring.timing import medians
+from .observer import StepObserver
 from .report import Cost
-from .watching import Watcher
 
 _ROUNDS = 9
 
 
-def launches_of(replica: Replica) -> Cost:
-    with replica.next_step() as call, count_launches() as launches:
-        call()
+def _launches_of(trial: Trial) -> Cost:
+    launches = trial.count_launches()
     return Cost(launches.total, torch_ops=dict(Counter(launches.aten).most_common()))
 
 
-def _bytes_of_torch_ops(replica: Replica, watcher: Watcher | None = None) -> int:
-    """Dynamo steps aside for a dispatch mode, so a traced step is counted from inside its graph."""
-    counter, stepper = ByteCounter(), stepper_of(replica.optimizer)
-    around: Any = counter
-    if watcher and isinstance(stepper, TracedStepper) and not stepper.tracer.is_eager:
-        watcher.counter_in_graph, around = counter, nullcontext()
-    with replica.next_step() as call, watcher.watching() if watcher else nullcontext(), around:
-        call()
-    if watcher:
-        watcher.counter_in_graph = None
+def _bytes_of_torch_ops(trial: Trial, is_compiled: bool) -> int:
+    counter = ByteCounter()
+    if is_compiled and trial.tracer and not trial.tracer.is_eager:
+        # Dynamo steps aside for a dispatch mode, so a traced step is counted from inside its graph.
+        with trial.next_step() as step, StepObserver(trial.optimizer, around_graph=counter).observing():
+            step()
+    else:
+        with trial.next_step() as step, counter:
+            step()
     return counter.bytes
 
 
-def costs_of(ours: Replica, eager: Replica, watcher: Watcher, kernel_bytes: int) -> dict[str, Cost]:
-    costs = {"compiled": launches_of(ours), "eager": launches_of(eager)}
-    steps: dict[str, Step] = {"compiled": ours.call, "eager": eager.call}
-    if not ours.needs_closure:  # or the closure's work would be counted, and there is no one least amount
-        costs["compiled"].bytes = kernel_bytes + _bytes_of_torch_ops(ours, watcher)
-        costs["eager"].bytes = _bytes_of_torch_ops(eager)
+def costs_of(ours: Trial, eager: Trial, kernel_bytes: int) -> dict[str, Cost]:
+    costs = {"compiled": _launches_of(ours), "eager": _launches_of(eager)}
+    steps = {"compiled": ours.bare_step, "eager": eager.bare_step}
+    if not ours.needs_closure:  # A closure moves bytes of its own, and may run any number of times.
+        costs["compiled"].bytes = kernel_bytes + _bytes_of_torch_ops(ours, is_compiled=True)
+        costs["eager"].bytes = _bytes_of_torch_ops(eager, is_compiled=False)
         traffic = traffic_of(ours.optimizer)
         costs["memory floor"] = Cost(bytes=traffic.total)
         with suppress(KernelUnavailable):

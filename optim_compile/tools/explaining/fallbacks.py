@@ -9,8 +9,8 @@ from optim_compile.recording.strands import Strand
 
 from . import advice
 from .locating import frames_in, location_in
+from .observer import StepObserver
 from .report import Fallback, Location
-from .watching import Watcher
 
 _Cause = tuple[str, Location | None]
 
@@ -23,28 +23,28 @@ def _culprit(strand: Strand) -> Location | None:
     return location_in(frames_in(ops[0].node.meta.get("stack_trace") or "")) if ops else None
 
 
-def _of_strands(watcher: Watcher) -> Iterator[tuple[_Cause, int]]:
-    if watcher.runner is None:
+def _of_strands(observer: StepObserver) -> Iterator[tuple[_Cause, int]]:
+    if observer.runner is None:
         return
-    eager = [strand for strand in watcher.runner.strands if strand.obstacle and strand.touches_memory]
+    eager = [strand for strand in observer.runner.strands if strand.obstacle and strand.touches_memory]
     places = [_culprit(strand) for strand in eager]
     # A strand that only shares a foreach call with a culprit has that one's obstacle, and gets its line.
     shared = {strand.obstacle: place for strand, place in zip(eager, places) if place}
     for strand, place in zip(eager, places):
-        indices = (watcher.runner.input_index.get(cell) for cell in strand.cells)
-        for position in {watcher.input_positions[i] for i in indices if i in watcher.input_positions}:
+        indices = (observer.runner.input_index.get(cell) for cell in strand.cells)
+        for position in {observer.input_positions[i] for i in indices if i in observer.input_positions}:
             yield (str(strand.obstacle), place or shared.get(strand.obstacle)), position
 
 
 def fallbacks_of(
-    optimizer: Any, watcher: Watcher, eager: set[int], names: list[str], general_reason: str | None
+    optimizer: Any, observer: StepObserver, eager: set[int], names: list[str], general_reason: str | None
 ) -> list[Fallback]:
     """`eager` have a gradient and were written by no kernel. `general_reason` is the default for them."""
     positions: dict[_Cause, set[int]] = defaultdict(set)
     stepper = stepper_of(optimizer)
     for position, reason in stepper.eager_parameters.items() if stepper else ():
         positions[reason, None].add(position)
-    for cause, position in _of_strands(watcher):
+    for cause, position in _of_strands(observer):
         positions[cause].add(position)
     if general_reason and (rest := eager.difference(*positions.values())):
         positions[general_reason, None] = rest

@@ -10,23 +10,23 @@ from optim_compile.lowerings.ir.program import Domain, Kind, LoweringError, Prog
 from optim_compile.lowerings.ir.stages import Loop, Schedule
 from optim_compile.lowerings.triton import printer as triton
 
+from .formatting import count_of
+from .observer import ObservedLaunch, Owner
 from .report import KernelUse, LoopSummary
-from .watching import Launch, Owner
-from .words import count_of
 
 
-def _present(launch: Launch) -> list[int]:
+def _present(launch: ObservedLaunch) -> list[int]:
     rows = len(launch.shapes)
     return [row for row in range(rows) if launch.table[table.NUMEL * rows + row] != table.ABSENT]
 
 
-def _owners(launch: Launch, position: int, owners: dict[int, Owner]) -> list[Owner]:
+def _owners(launch: ObservedLaunch, position: int, owners: dict[int, Owner]) -> list[Owner]:
     start = (table.FIRST_ADDRESS + position) * len(launch.shapes)
     addresses = (launch.table[start + row] for row in _present(launch))
     return [owners[address] for address in addresses if address in owners]
 
 
-def _with_roles(program: Program, launch: Launch, owners: dict[int, Owner]) -> Program:
+def _with_roles(program: Program, launch: ObservedLaunch, owners: dict[int, Owner]) -> Program:
     """A traced step's operands have no names, but their addresses tell what they are."""
     inputs = list(program.inputs)
     for position, item in enumerate(inputs):
@@ -66,7 +66,7 @@ def _code(schedule: Schedule) -> dict[str, str]:
 
 
 def kernel_uses(
-    launches: list[Launch], owners: dict[int, Owner], names: list[str], with_code: bool
+    launches: list[ObservedLaunch], owners: dict[int, Owner], names: list[str], with_code: bool
 ) -> tuple[list[KernelUse], set[int]]:
     """One for each kernel, however often it was launched; and the parameters that some kernel writes."""
     by_kernel = defaultdict(list)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..harness.trial import params_of
 from . import advice
 from .locating import location_of_guard
-from .replica import params_of
 from .report import Recompile
 
 # A number costs one graph as a constant and one as a symbol. A third means that each value costs one.

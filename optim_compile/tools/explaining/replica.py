@@ -2,10 +2,8 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,17 +15,11 @@ from optim_compile.frontend.optimizer import SteppedOptimizer, options_of, stepp
 from optim_compile.optimizers.compiling import compile, has_foreign_step, rule_of
 from optim_compile.rules.options import NO_OPTIONS
 
-from ..harness.trial import seeded
-
-# Given a copy and the memo of `deepcopy` that made it, returns what changes its settings between steps.
-Schedule = Callable[[Optimizer, dict[int, Any]], Callable[[], Any]]
+from ..harness.trial import Trial, params_of, seeded
+from .schedules import MakeSchedule, Memo
 
 
-def params_of(optimizer: Optimizer) -> list[Any]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _copy_parameter(param: Tensor, memo: dict[int, Any]) -> None:
+def _copy_parameter(param: Tensor, memo: Memo) -> None:
     """Unlike a parameter's own `deepcopy`, this keeps strides, shared memory and the gradient."""
     if torch.nn.parameter.is_lazy(param):
         copy.deepcopy(param, memo)
@@ -39,14 +31,14 @@ def _copy_parameter(param: Tensor, memo: dict[int, Any]) -> None:
         new.grad = None if param.grad is None else copy.deepcopy(param.grad.detach(), memo)
 
 
-def _is_own(hook: Any, cls: type) -> bool:
-    """Any other hook might reach the user's model."""
+def _is_own(hook: object, cls: type) -> bool:
+    """Whether it is a method of the optimizer's class. Any other hook might reach the user's model."""
     owner = getattr(hook, "__qualname__", "").rpartition(".")[0]
     return any(owner == base.__qualname__ for base in cls.__mro__)
 
 
-def replicate(optimizer: Any, memo: dict[int, Any]) -> Any:
-    """Uncompiled. `deepcopy` would keep only the groups, the state and the defaults."""
+def replicate(optimizer: Optimizer, memo: Memo) -> Optimizer:
+    """Returns an uncompiled copy. `deepcopy` would keep only the groups, the state and the defaults."""
     cls = vars(type(optimizer)).get("_uncompiled", type(optimizer))
     replica = memo[id(optimizer)] = cls.__new__(cls)
     for param in params_of(optimizer):
@@ -73,97 +65,85 @@ def _blank_gradient(param: Tensor, is_sparse: bool) -> Tensor:
     return torch.sparse_coo_tensor(rows[None], param.detach()[rows], param.shape, check_invariants=True)
 
 
-class Replica:
-    """Every replica of one optimizer sees the same gradients, settings and random numbers."""
-
-    def __init__(self, original: Optimizer, schedule: Schedule, needs_closure: bool) -> None:
-        memo: dict[int, Any] = {}
-        self.optimizer = replicate(original, memo)
-        self.params, self.steps = params_of(self.optimizer), 0
-        self._options = options_of(original)
-        self._backend = getattr(stepper_of(original), "backend", None)
-        self.needs_closure = needs_closure
-        self.has_real_gradients = any(param.grad is not None for param in self.params)
-        if not self.has_real_gradients:
-            rule = rule_of(type(self.optimizer))
-            for param in self.params:
-                if param.requires_grad and not torch.nn.parameter.is_lazy(param):
-                    param.grad = _blank_gradient(param, rule is not None and rule.sparse == "only")
-        self._advance, self._grads = schedule(self.optimizer, memo), [param.grad for param in self.params]
-        self.step_function: Callable[..., Any] = self.optimizer.step
-        self.device = self.params[0].device
-
-    def compiled(self) -> "Replica":
-        self.step_function = compile(self.optimizer, backend=self._backend, **vars(self._options)).step
-        return self
-
-    def eager(self) -> "Replica":
-        optimizer = self.optimizer
-        if not isinstance(optimizer, SteppedOptimizer) and self._options != NO_OPTIONS:
-            compile(optimizer, **vars(self._options))  # only a compiled class has the options
-        if isinstance(optimizer, SteppedOptimizer):
-            for group in optimizer.param_groups:
-                group.update({key: False for key in ("fused", "capturable") if key in group})
-            self.step_function = lambda *args: optimizer._step_untraced(args, {}, is_compiled=False)
-        return self
-
-    def widened(self) -> "Replica":
-        """In float64, to learn how much rounding alone changes."""
-
-        def wide(value: Any) -> Any:
-            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-        for param in self.params:
-            param.grad, param.data = None, wide(param.data)
-            state = self.optimizer.state.get(param, {})
-            state.update({key: wide(value) for key, value in state.items()})
-        return self
-
-    def _closure(self) -> Tensor:
-        self.optimizer.zero_grad()
-        active = (param for param in self.params if param.requires_grad)
-        loss = torch.stack([(param - 1).abs().square().add(1).log().sum() for param in active]).sum()
-        loss.backward()
-        return loss
+def _gradient_setter(optimizer: Optimizer) -> Callable[[int], None]:
+    """The first step has the user's gradients, if any. Later ones are random, in the same layout."""
+    params = params_of(optimizer)
+    has_real_gradients = any(param.grad is not None for param in params)
+    if not has_real_gradients:
+        rule = rule_of(type(optimizer))
+        for param in params:
+            if param.requires_grad and not torch.nn.parameter.is_lazy(param):
+                param.grad = _blank_gradient(param, rule is not None and rule.sparse == "only")
+    grads, device = [param.grad for param in params], params[0].device
 
     @torch.no_grad()
-    def _set_gradients(self) -> None:
-        """The user's own at the first step. Later ones are never near zero, where rounding decides a sign."""
-        generator = torch.Generator(self.device).manual_seed(self.steps)
-        for param, grad in zip(self.params, self._grads):
-            if grad is not None and (self.steps > 1 or not self.has_real_gradients):
+    def set_gradients(step: int) -> None:
+        generator = torch.Generator(device).manual_seed(step)
+        for param, grad in zip(params, grads):
+            if grad is not None and (step > 1 or not has_real_gradients):
                 values = core.sparse_parts(grad)[1] if grad.is_sparse else grad
-                draw = torch.rand(values.shape, generator=generator, device=self.device).sub_(0.5)
-                values.copy_(draw.sign().add_(draw).mul_(0.1))
-            param.grad = grad if grad is None or grad.dtype == param.dtype else grad.to(param.dtype)
+                draw = torch.rand(values.shape, generator=generator, device=device).sub_(0.5)
+                values.copy_(draw.sign().add_(draw).mul_(0.1))  # Near zero, rounding would decide a sign.
+            param.grad = None if grad is None else grad.to(param.dtype)
 
-    def call(self) -> None:
-        """The step alone, on the gradients that are there."""
-        self.step_function(*[self._closure] * self.needs_closure)
-
-    @contextmanager
-    def next_step(self) -> Iterator[Callable[[], None]]:
-        """Advances the schedule, sets gradients, and gives the call that takes the step."""
-        self.steps += 1
-        with seeded(self.steps, self.device.type):
-            if self.steps > 1:
-                self._advance()
-            self._set_gradients()
-            yield self.call
-
-    def step(self) -> None:
-        with self.next_step() as call:
-            call()
+    return set_gradients
 
 
-def replicator(original: Optimizer, schedule: Schedule) -> Callable[[], Replica]:
-    """Its replicas get a closure only if they cannot step without one."""
-    try:
-        Replica(original, schedule, needs_closure=False).eager().step()
-    except Exception as without_closure:
+def without_kernels(trial: Trial) -> Trial:
+    """Makes the trial take the eager path, even if its optimizer is compiled."""
+    optimizer = trial.optimizer
+    if isinstance(optimizer, SteppedOptimizer):
+        for group in optimizer.param_groups:
+            group.update({key: False for key in ("fused", "capturable") if key in group})
+        trial.step_function = lambda *args: optimizer._step_untraced(args, {}, is_compiled=False)
+    return trial
+
+
+def _widened(value: object) -> object:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class Replicator:
+    """Makes trials on copies of one optimizer. All see the same gradients, settings and random numbers."""
+
+    def __init__(self, original: Optimizer, make_schedule: MakeSchedule) -> None:
+        self._original, self._make_schedule, self._options = original, make_schedule, options_of(original)
+        self._needs_closure = False
         try:
-            Replica(original, schedule, needs_closure=True).eager().step()
-        except Exception:
-            raise without_closure from None
-        return partial(Replica, original, schedule, needs_closure=True)
-    return partial(Replica, original, schedule, needs_closure=False)
+            self.eager().train(1)
+        except Exception as without_closure:
+            self._needs_closure = True
+            try:
+                self.eager().train(1)
+            except Exception:
+                raise without_closure from None
+
+    def uncompiled(self) -> Trial:
+        memo: Memo = {}
+        optimizer = replicate(self._original, memo)
+        params, set_gradients = params_of(optimizer), _gradient_setter(optimizer)
+        schedule = self._make_schedule(optimizer, memo)
+        context = partial(seeded, device=params[0].device.type)
+        return Trial(optimizer, optimizer.step, params, set_gradients, schedule, self._needs_closure, context)
+
+    def compiled(self) -> Trial:
+        trial, backend = self.uncompiled(), getattr(stepper_of(self._original), "backend", None)
+        trial.step_function = compile(trial.optimizer, backend=backend, **vars(self._options)).step
+        return trial
+
+    def eager(self) -> Trial:
+        trial = self.uncompiled()
+        if not isinstance(trial.optimizer, SteppedOptimizer) and self._options != NO_OPTIONS:
+            compile(trial.optimizer, **vars(self._options))  # Only a compiled class has the options.
+        return without_kernels(trial)
+
+    def exact(self) -> Trial:
+        """An eager trial in float64, which shows how much rounding alone changes."""
+        trial = self.eager()
+        for param in trial.params:
+            param.grad = None
+            if param.is_floating_point():
+                param.data = param.data.double()
+            state = trial.optimizer.state.get(param, {})
+            state.update({key: _widened(value) for key, value in state.items()})
+        return trial

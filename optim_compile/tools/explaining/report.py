@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .words import count_of
+from .formatting import count_of
 
 FAULT_KINDS = ("break", "recompile", "fallback", "parity")
 

@@ -3,17 +3,20 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from .replica import Schedule
+from ..harness.trial import Step
+
+Memo = dict[int, object]  # This is what `deepcopy` keeps of the objects that it has copied.
+# Takes a replica and the memo that made it, and returns the call that changes its settings between steps.
+MakeSchedule = Callable[[Optimizer, Memo], Step]
 
 DECAY = 0.97
 
 
-def decaying(optimizer: Optimizer, memo: dict[int, Any]) -> Callable[[], None]:
+def decaying(optimizer: Optimizer, memo: Memo) -> Step:
     """Most runs have a scheduler, so without one the learning rate moves anyway."""
 
     def advance() -> None:
@@ -24,22 +27,19 @@ def decaying(optimizer: Optimizer, memo: dict[int, Any]) -> Callable[[], None]:
     return advance
 
 
-def _stepper(scheduler: Any) -> Callable[[], Any]:
-    return partial(scheduler.step, 1.0) if isinstance(scheduler, ReduceLROnPlateau) else scheduler.step
-
-
-def copy_of(scheduler: Any) -> Schedule:
-    def schedule(optimizer: Optimizer, memo: dict[int, Any]) -> Callable[[], Any]:
-        memo[id(scheduler.optimizer)] = optimizer  # it may be a trainer's wrapper, which has no replica
-        return _stepper(copy.deepcopy(scheduler, memo))
+def copy_of(scheduler: LRScheduler) -> MakeSchedule:
+    def schedule(optimizer: Optimizer, memo: Memo) -> Step:
+        memo[id(scheduler.optimizer)] = optimizer  # It may be a trainer's wrapper, which has no replica.
+        own = copy.deepcopy(scheduler, memo)
+        return partial(own.step, 1.0) if isinstance(own, ReduceLROnPlateau) else own.step
 
     return schedule
 
 
-def replaying(history: Sequence[Sequence[dict[str, Any]]]) -> Schedule:
+def replaying(history: Sequence[Sequence[dict[str, object]]]) -> MakeSchedule:
     """`history` has what changed in each group between one step and the next. The last settings stay."""
 
-    def schedule(optimizer: Optimizer, memo: dict[int, Any]) -> Callable[[], None]:
+    def schedule(optimizer: Optimizer, memo: Memo) -> Step:
         remaining = iter(copy.deepcopy(history))
 
         def advance() -> None:

@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters import core
 
-from .replica import params_of, replicate
+from ..harness.trial import params_of
+from .replica import replicate
 from .schedules import replaying
 
 
-class _Enough(BaseException):
+class _StopScript(BaseException):
     """Not an `Exception`, which a script might catch."""
 
 
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+def _settings(optimizer: Optimizer) -> list[dict[str, object]]:
     plain = (int, float, str, tuple, Tensor, type(None))
     return [
         {key: copy.deepcopy(value) for key, value in group.items() if isinstance(value, plain)}
@@ -30,19 +31,19 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _differs(old: Any, new: Any) -> bool:
+def _differs(old: Any, new: object) -> bool:
     return repr(old) != repr(new) or (isinstance(new, Tensor) and not torch.equal(old, new))
 
 
-class Recording:
+class CapturedOptimizer:
     """One optimizer as it was at its first step, and what the script changed in it between later ones."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.original = optimizer  # held, so that no other takes its id
+        self.original = optimizer  # It is kept alive, so that no other optimizer takes its id.
         self.copy = replicate(optimizer, {})
         self.steps, self.is_inside = 0, False
-        self._history: list[list[dict[str, Any]]] = []
-        self._after_last: list[dict[str, Any]] = []
+        self._history: list[list[dict[str, object]]] = []
+        self._after_last: list[dict[str, object]] = []
         self.schedule = replaying(self._history)
 
     def enter(self, kept_steps: int) -> None:
@@ -51,7 +52,8 @@ class Recording:
             self._history.append(
                 [{k: v for k, v in new.items() if k not in old or _differs(old[k], v)} for old, new in pairs]
             )
-        self.steps += not self.is_inside  # a subclass's step may call its parent's, with the hooks again
+        if not self.is_inside:  # A subclass's step may call its parent's, which runs the hooks again.
+            self.steps += 1
         self.is_inside = True
 
     def leave(self, kept_steps: int) -> None:
@@ -60,21 +62,23 @@ class Recording:
             self._after_last = _settings(self.original)
 
 
-def record(path: Path, arguments: Sequence[str], kept_steps: int, stop_after: int | None) -> list[Recording]:
+def capture_optimizers(
+    path: Path, arguments: Sequence[str], kept_steps: int, stop_after: int | None
+) -> list[CapturedOptimizer]:
     """The script runs as `python path arguments` would run it, but with `torch.compile` off."""
-    recordings: dict[int, Recording] = {}
+    captured: dict[int, CapturedOptimizer] = {}
 
-    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if id(optimizer) not in recordings and params_of(optimizer):
-            recordings[id(optimizer)] = Recording(optimizer)
-        if recording := recordings.get(id(optimizer)):
-            if recording.steps == stop_after and not recording.is_inside:
-                raise _Enough
-            recording.enter(kept_steps)
+    def before(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if id(optimizer) not in captured and params_of(optimizer):
+            captured[id(optimizer)] = CapturedOptimizer(optimizer)
+        if found := captured.get(id(optimizer)):
+            if found.steps == stop_after and not found.is_inside:
+                raise _StopScript
+            found.enter(kept_steps)
 
-    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if recording := recordings.get(id(optimizer)):
-            recording.leave(kept_steps)
+    def after(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if found := captured.get(id(optimizer)):
+            found.leave(kept_steps)
 
     with (
         patch.object(sys, "argv", [str(path), *arguments]),
@@ -84,9 +88,9 @@ def record(path: Path, arguments: Sequence[str], kept_steps: int, stop_after: in
     ):
         try:
             runpy.run_path(str(path), run_name="__main__")
-        except _Enough:
+        except _StopScript:
             pass
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise RuntimeError(f"it exited with {ending.code!r}") from ending
-    return list(recordings.values())
+    return list(captured.values())

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
+from .formatting import count_of, duration, listed
 from .report import Cost, Finding, KernelUse, Location, Report
-from .words import count_of, duration, listed
 
 _CODE_TITLES = {
     "graph": ("Per-parameter graph", "python"),

@@ -1,45 +1,43 @@
 """Runs one config on one back end, and reports what it measured."""
 
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.adapters import dynamo
-from optim_compile.errors import FallbackWarning, first_line
+from optim_compile.errors import first_line
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.optimizers.compiling import compile, rule_of
-from optim_compile.recording.traced_stepper import TracedStepper
 
 from .. import stock_inductor_adapter
 from .configs import Config
 from .counts import Count
-from .launches import count_launches
-from .parity import differences
-from .trial import STEPS, MakeOptimizer, Outcome, Problem, Trial
+from .parity import Outcome, differences, outcome_of
+from .problem import STEPS, MakeOptimizer, Problem
+from .trial import Trial, recording_fallbacks
 
 # A traced step needs a graph to create its state, one to use it, and more to learn which numbers vary.
 SETTLING_STEPS = 4
 
 
 @dataclass
-class Result:
+class CheckResult:
     config: str
     backend: str
     launches: Count | None = None
     expected: Count | None = None
     graph_breaks: int | None = None
     recompiles: int | None = None
-    parity: bool | None = None  # None: not checked
+    parity: bool | None = None  # It is None if it was not checked.
     seconds: float = 0.0
     problems: list[str] = field(default_factory=list)
-    fallbacks: list[str] = field(default_factory=list)  # why anything ran eagerly
+    fallbacks: list[str] = field(default_factory=list)  # These say why anything ran eagerly.
 
 
 def device_for(backend: str) -> str:
@@ -51,9 +49,10 @@ def _eagerly(make: MakeOptimizer) -> MakeOptimizer:
         optimizer = make(params)
         if (stepper := stepper_of(optimizer)) and stepper.is_compiled:
             raise ValueError("the optimizer is compiled already, so there is no eager run to compare it with")
-        for group in optimizer.param_groups if rule_of(type(optimizer)) else ():
+        if rule_of(type(optimizer)):
             # These choose a path, not a result, and eager refuses `capturable` on a CPU.
-            group.update({key: False for key in ("capturable", "fused", "foreach") if key in group})
+            for group in optimizer.param_groups:
+                group.update({key: False for key in ("capturable", "fused", "foreach") if key in group})
         return optimizer
 
     return make_eager
@@ -68,42 +67,16 @@ class References:
 
     @cached_property
     def _outcomes(self) -> tuple[dict[str, Outcome], Outcome]:
-        eager = {label: Trial(make, self._problem).train().outcome() for label, make in self._makers.items()}
-        return eager, Trial([*self._makers.values()][-1], self._problem, exact=True).train().outcome()
+        eager = {label: self._problem.outcome(make) for label, make in self._makers.items()}
+        return eager, self._problem.outcome([*self._makers.values()][-1], exact=True)
 
     def differences(self, outcome: Outcome) -> list[str]:
         return differences(outcome, *self._outcomes, self._problem.dtype)
 
 
-def _compilations(optimizer: Optimizer) -> int:
-    stepper = stepper_of(optimizer)
-    return dynamo.graph_count() + (stepper.kernel_count if stepper else 0)
-
-
-def measure(result: Result, trial: Trial, references: References | None, settling_steps: int) -> None:
-    breaks = dynamo.graph_break_count()
-    trial.train(settling_steps)
-    compilations = _compilations(trial.optimizer)
-    trial.train(STEPS - settling_steps)
-    result.recompiles = _compilations(trial.optimizer) - compilations
-    result.graph_breaks = dynamo.graph_break_count() - breaks
-    if references is not None:
-        result.problems += (found := references.differences(trial.outcome()))
-        result.parity = not found
-    with trial.next_step() as step, count_launches() as launches:
-        step()
-    result.launches = launches.count
-
-
-def _require_one_graph(result: Result) -> None:
-    if result.graph_breaks:
-        result.problems.append(f"graph breaks: expected 0, actual {result.graph_breaks}")
-    if result.recompiles:
-        result.problems.append(f"recompiles: expected 0, actual {result.recompiles}")
-
-
-def compiled_trial(make: MakeOptimizer, problem: Problem, backend: Any) -> Trial:
-    return Trial(lambda params: compile(make(params), backend=backend), problem)
+def compiled_trial(make: MakeOptimizer, problem: Problem, backend: str) -> Trial:
+    chosen = cast(Literal["cpp", "triton"], backend)  # `compile` refuses any other.
+    return problem.trial(lambda params: compile(make(params), backend=chosen))
 
 
 class ConfigCheck:
@@ -120,32 +93,44 @@ class ConfigCheck:
 
         return make
 
-    def _ours(self, result: Result) -> None:
+    def _measure(self, result: CheckResult, trial: Trial, settling_steps: int, compares: bool = True) -> None:
+        breaks = dynamo.graph_break_count()
+        trial.train(settling_steps)
+        compilations = dynamo.graph_count() + trial.kernel_count
+        trial.train(STEPS - settling_steps)
+        result.recompiles = dynamo.graph_count() + trial.kernel_count - compilations
+        result.graph_breaks = dynamo.graph_break_count() - breaks
+        if compares:
+            found = self._references.differences(outcome_of(trial, self._problem.scratch_keys))
+            result.problems += found
+            result.parity = not found
+        result.launches = trial.count_launches().count
+        if result.graph_breaks:
+            result.problems.append(f"graph breaks: expected 0, actual {result.graph_breaks}")
+        if result.recompiles:
+            result.problems.append(f"recompiles: expected 0, actual {result.recompiles}")
+
+    def _check_ours(self, result: CheckResult) -> None:
         problem = replace(self._problem, device=device_for(result.backend))
         trial = compiled_trial(self._maker(self._config.cls), problem, result.backend)
-        is_traced = isinstance(stepper_of(trial.optimizer), TracedStepper)
-        if not is_traced and problem.gradients != "closure":
+        if not trial.tracer and not trial.needs_closure:
             trial.step_function = torch.compile(trial.optimizer.step)
-        measure(result, trial, self._references, SETTLING_STEPS if is_traced else 1)
-        _require_one_graph(result)
+        self._measure(result, trial, SETTLING_STEPS if trial.tracer else 1)
 
-    def _plain_torch_compile(self, result: Result) -> None:
-        trial = Trial(self._maker(self._config.stock or self._config.cls), self._problem)
+    def _check_stock(self, result: CheckResult) -> None:
+        trial = self._problem.trial(self._maker(self._config.stock or self._config.cls))
         trial.step_function = torch.compile(trial.optimizer.step)
         is_triton = result.backend == "triton"
         with stock_inductor_adapter.recorded_triton() if is_triton else stock_inductor_adapter.recorded_cpp():
-            measure(result, trial, None if is_triton else self._references, SETTLING_STEPS)
-        _require_one_graph(result)
+            self._measure(result, trial, SETTLING_STEPS, compares=not is_triton)
 
-    def run(self, backend: str) -> Result:
-        result, start = Result(self._config.name, backend), time.perf_counter()
+    def run(self, backend: str) -> CheckResult:
+        result, start = CheckResult(self._config.name, backend), time.perf_counter()
         torch.compiler.reset()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", FallbackWarning)
+        with recording_fallbacks() as caught:
             try:
-                (self._plain_torch_compile if self._stock else self._ours)(result)
-            except Exception as error:  # one config's crash must not hide the others
+                (self._check_stock if self._stock else self._check_ours)(result)
+            except Exception as error:  # One config's crash must not hide the others.
                 result.problems.append(first_line(error))
         result.fallbacks = [str(warning.message) for warning in caught]
         result.seconds = time.perf_counter() - start

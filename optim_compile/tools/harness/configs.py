@@ -12,7 +12,7 @@ from optim_compile import optimizers
 from optim_compile.optimizers.base import RuleOptimizer
 from optim_compile.rules.options import OptionKeywords
 
-from .trial import Problem
+from .problem import Problem
 
 _PROBLEMS = {
     # Torch never reads `al` back. Its older entries are what is left after cancellation.

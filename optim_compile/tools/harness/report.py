@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .checks import Result
+from .checks import CheckResult
 
 
-def print_table(results: Sequence[Result], console: Console) -> None:
+def print_table(results: Sequence[CheckResult], console: Console) -> None:
     if not console.is_terminal:
         console.width = 200  # a log has no right edge, and a folded name cannot be searched for
     table = Table(box=None)
@@ -36,7 +36,7 @@ def print_table(results: Sequence[Result], console: Console) -> None:
     console.print(f"{len(results) - failed} passed, {failed} failed", highlight=False)
 
 
-def as_json(results: Sequence[Result]) -> str:
+def as_json(results: Sequence[CheckResult]) -> str:
     passed = not any(result.problems for result in results)
     report = {"torch": torch.__version__, "passed": passed, "results": [asdict(result) for result in results]}
     return json.dumps(report, indent=2) + "\n"
@@ -46,7 +46,7 @@ def _xml_safe(text: str) -> str:
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text)  # XML has no escape for these
 
 
-def as_junit(results: Sequence[Result]) -> str:
+def as_junit(results: Sequence[CheckResult]) -> str:
     failures = sum(bool(result.problems) for result in results)
     root = ElementTree.Element("testsuites")
     totals = {"name": "optim-compile check", "tests": str(len(results)), "failures": str(failures)}

@@ -1,51 +1,38 @@
-"""A short, seeded training run whose outcome can be compared with another's."""
+"""The driver of every trial run. `check`, `explain` and `bench` differ only in what they feed it."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from optim_compile.errors import FallbackWarning
 from optim_compile.frontend.checkpoints import with_integer_counters
 from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.recording.traced_stepper import TracedStepper
 
-from .launches import CLOSURE_RANGE
+from .launches import CLOSURE_RANGE, Launches, count_launches
 
-MakeOptimizer = Callable[[list[Tensor]], Optimizer]
-Outcome = dict[str, Any]
+if TYPE_CHECKING:
+    from optim_compile.recording.tracer import Tracer
 
-# Past RAdam's switch at step six, and short of the eight recompiles at which Dynamo gives up.
-STEPS = 7
-
-
-@dataclass(frozen=True)
-class Problem:
-    # The last is more than one Triton block, and not a whole number of vectors.
-    shapes: Sequence[Sequence[int]] = ((5, 3), (7,), (2, 3, 4), (50, 43))
-    gradients: Literal["dense", "sparse", "closure"] = "dense"
-    dtype: torch.dtype = torch.float32
-    device: str = "cpu"
-    scratch_keys: Sequence[str] = ()  # state that no step reads, and that is not compared
+Step = Callable[[], object]
 
 
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 @contextmanager
 def seeded(seed: int, device: str) -> Iterator[None]:
+    """Seeds Python, NumPy and torch for the block, and restores their generators afterwards."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     try:
         with torch.random.fork_rng([] if device == "cpu" else None):
@@ -59,74 +46,79 @@ def seeded(seed: int, device: str) -> Iterator[None]:
         numpy.random.set_state(numpy_state)
 
 
+@contextmanager
+def recording_fallbacks() -> Iterator[list[warnings.WarningMessage]]:
+    """Collects each `FallbackWarning`, and hides all other warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", FallbackWarning)
+        yield caught
+
+
+@dataclass
 class Trial:
-    """With `exact`, it runs in float64 on the very numbers that the problem's dtype gets."""
+    """Steps an optimizer on the gradients and the schedule that it is given."""
 
-    def __init__(self, make: MakeOptimizer, problem: Problem, exact: bool = False) -> None:
-        self._problem, self._dtype = problem, torch.float64 if exact else problem.dtype
-        self._random = torch.Generator().manual_seed(0)
-        self.params: list[Tensor] = [torch.nn.Parameter(self._draw(shape, 0.05)) for shape in problem.shapes]
-        self._steps = 0
-        with self._context():
-            self.optimizer = make(self.params)
-            has_lr = all(group.get("lr") is not None for group in self.optimizer.param_groups)
-            self._scheduler = CosineAnnealingLR(self.optimizer, 2 * STEPS) if has_lr else None
-        self.step_function: Callable[..., Any] = self.optimizer.step
+    optimizer: Optimizer
+    step_function: Callable[..., object]  # This is `optimizer.step`, or something that wraps it.
+    params: list[Tensor]
+    set_gradients: Callable[[int], object]  # It gets the number of the step, from 1.
+    schedule: Step | None = None  # It is called between one step and the next.
+    needs_closure: bool = False
+    context: Callable[[int], AbstractContextManager[object]] = nullcontext  # It surrounds each step.
+    steps: int = 0
 
-    @contextmanager
-    def _context(self) -> Iterator[None]:
-        """Counters follow the default dtype, and some optimizers draw random numbers."""
-        counter_dtype = torch.float64 if self._dtype == torch.float64 else torch.float32
-        with _default_dtype(counter_dtype), seeded(self._steps, self._problem.device):
-            yield
+    @property
+    def device(self) -> torch.device:
+        return self.params[0].device
 
-    def _draw(self, shape: Sequence[int], least: float) -> Tensor:
-        """Of either sign but never near zero, where a normalised update would amplify rounding."""
-        size, sign = torch.rand((2, *shape), generator=self._random, dtype=torch.float32, device="cpu")
-        values = (least + 0.4 * size) * torch.where(sign < 0.5, -1, 1)
-        return values.to(self._problem.dtype).to(self._problem.device, self._dtype)
+    @property
+    def tracer(self) -> "Tracer | None":
+        """None unless the optimizer is compiled and has no rule."""
+        stepper = stepper_of(self.optimizer)
+        return stepper.tracer if isinstance(stepper, TracedStepper) else None
+
+    @property
+    def kernel_count(self) -> int:
+        stepper = stepper_of(self.optimizer)
+        return stepper.kernel_count if stepper else 0
+
+    def saved_state(self, param: Tensor) -> dict[str, object]:
+        """Returns a parameter's state as a checkpoint would hold it."""
+        stepper = stepper_of(self.optimizer)
+        return with_integer_counters(stepper.rule if stepper else None, self.optimizer.state.get(param, {}))
 
     @torch.profiler.record_function(CLOSURE_RANGE)
     def _closure(self) -> Tensor:
         self.optimizer.zero_grad()
-        loss = torch.stack([(param - 1).square().add(1).log().sum() for param in self.params]).sum()
+        trained = (param for param in self.params if param.requires_grad)
+        loss = torch.stack([(param - 1).abs().square().add(1).log().sum() for param in trained]).sum()
         loss.backward()
         return loss
 
-    @contextmanager
-    def next_step(self) -> Iterator[Callable[[], Any]]:
-        """Sets fresh gradients, and gives the call that takes the step."""
-        self._steps += 1
-        for param in self.params:
-            grad = self._draw(param.shape, 0.8)
-            param.grad = grad.to_sparse(1) if self._problem.gradients == "sparse" else grad
-        arguments = [self._closure] if self._problem.gradients == "closure" else []
-        with self._context():
-            yield lambda: self.step_function(*arguments)
+    @property
+    def bare_step(self) -> Step:
+        """The call that takes a step on the gradients that are there."""
+        return partial(self.step_function, self._closure) if self.needs_closure else self.step_function
 
-    def train(self, steps: int = STEPS) -> "Trial":
+    @contextmanager
+    def next_step(self, follow_schedule: bool = True) -> Iterator[Step]:
+        """Prepares a step and yields the call that takes it, so that the call alone can be measured."""
+        self.steps += 1
+        with self.context(self.steps):
+            if self.schedule and follow_schedule and self.steps > 1:
+                self.schedule()
+            self.set_gradients(self.steps)
+            yield self.bare_step
+
+    def train(self, steps: int) -> "Trial":
         for _ in range(steps):
-            if self._scheduler and self._steps:
-                self._scheduler.step()
             with self.next_step() as step:
                 step()
         return self
 
-    def outcome(self) -> Outcome:
-        found: Outcome = {}
-
-        def add(name: str, value: Any) -> None:
-            if isinstance(value, (dict, list, tuple)):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    add(f"{name}[{key!r}]", item)
-            elif isinstance(value, Tensor):
-                found[name] = value.detach().to_dense().cpu().clone()
-            elif isinstance(value, (int, float, str)):
-                found[name] = value
-
-        add("params", self.params)
-        states = [self.optimizer.state.get(param, {}) for param in self.params]
-        if stepper := stepper_of(self.optimizer):  # as it saves them
-            states = [with_integer_counters(stepper.rule, state) for state in states]
-        add("state", [{k: v for k, v in s.items() if k not in self._problem.scratch_keys} for s in states])
-        return found
+    def count_launches(self) -> Launches:
+        """Takes one more step. Its settings stay as they are, since new ones might cause a recompile."""
+        with self.next_step(follow_schedule=False) as step, count_launches() as launches:
+            step()
+        return launches

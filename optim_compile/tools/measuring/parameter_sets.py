@@ -105,7 +105,7 @@ SETS: dict[str, Callable[[], Shapes]] = {
     "many": _many,
     "tiny": _tiny,
 }
-# The shapes that each workload of `changing.py` starts from.
+# These are the shapes that each changing workload starts from.
 CHANGING_SETS: dict[str, Callable[[], Shapes]] = {
     "experts-start": _experts,
     "experts": _experts,

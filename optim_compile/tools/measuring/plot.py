@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from .cells import FLOOR, KERNEL_PATHS, OUR_PATHS, TORCH_PATHS
-from .results import Result, Run
+from .results import CellResult, Run
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 10, 5
 _OURS, _OUR_EAGER, _OTHERS, _INK = "#1f6feb", "#9ec5fe", "#b6bcc4", "#57606a"
@@ -27,7 +27,7 @@ def _our_label(path: str) -> str:
     return _OUR_LABELS.get(path, f"our {path}")
 
 
-def _titles(results: list[Result]) -> tuple[str, list[str]]:
+def _titles(results: list[CellResult]) -> tuple[str, list[str]]:
     """What all the cells share, and what tells each from the others."""
     words = [[_SET_TITLES.get(word, word) for word in result.cell.words] for result in results]
     varies = [len(set(column)) > 1 for column in zip(*words)]
@@ -37,7 +37,7 @@ def _titles(results: list[Result]) -> tuple[str, list[str]]:
     ]
 
 
-def _draw_times(axes: Axes, result: Result, paths: list[str]) -> None:
+def _draw_times(axes: Axes, result: CellResult, paths: list[str]) -> None:
     times = {path: seconds * 1e3 for path, seconds in result.seconds.items()}
     for row, path in enumerate(paths):
         if path in times:
@@ -54,7 +54,7 @@ def _draw_times(axes: Axes, result: Result, paths: list[str]) -> None:
     axes.tick_params(left=False)
 
 
-def _panels(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
+def _panels(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
     order = (*TORCH_PATHS, "heavyball", *OUR_PATHS)
     paths = [path for path in order if any(path in result.seconds for result in results)]
     library = " / ".join(dict.fromkeys(result.library for result in results))
@@ -74,7 +74,7 @@ def _panels(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
     )
 
 
-def _speedups(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
+def _speedups(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
     figure = Figure(figsize=(9, 1.6 + 0.2 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     for path, (marker, colour) in _DOTS.items():

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from optim_compile.rules.transforms import start_average
 
-from .timing import Step
+from ..harness.trial import Step, params_of
 
 MAX_NORM, DECAY = 1.0, 0.999
 _KEYWORDS: dict[str, dict[str, Any]] = {
@@ -30,16 +30,12 @@ def by_hand(optimizer: Optimizer, options: Collection[str], foreach: bool) -> St
     clips, skips, averages_weights = (name in options for name in ("clip", "skip", "ema"))
     if not (clips or skips or averages_weights):
         return optimizer.step
-
-    def current_params() -> list[Any]:
-        return [param for group in optimizer.param_groups for param in group["params"]]
-
-    averages: list[Tensor] = list(map(start_average, current_params())) if averages_weights else []
-    widens = averages_weights and averages[0].dtype != current_params()[0].dtype
+    averages: list[Tensor] = list(map(start_average, params_of(optimizer))) if averages_weights else []
+    widens = averages_weights and averages[0].dtype != params_of(optimizer)[0].dtype
 
     @torch.no_grad()
     def step() -> None:
-        params = current_params()  # A workload may have replaced them.
+        params = params_of(optimizer)  # A workload may have replaced them.
         if clips:
             norm = torch.nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=foreach)
         elif skips:

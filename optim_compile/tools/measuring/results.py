@@ -25,7 +25,7 @@ class Ratio(NamedTuple):
 
 
 @dataclass
-class Result:
+class CellResult:
     cell: Cell
     seconds: dict[str, float] = field(default_factory=dict)
     library: str = "torch"  # whose class the `torch-` paths ran
@@ -38,8 +38,8 @@ class Result:
         return path.replace("torch-", f"{self.library} ")
 
     def ratio(self, path: str) -> Ratio | None:
-        rivals = (f"torch-{path}",) if path in EAGER_PATHS else TORCH_PATHS
-        timed = [rival for rival in rivals if rival in self.seconds]
+        counterparts = (f"torch-{path}",) if path in EAGER_PATHS else TORCH_PATHS
+        timed = [counterpart for counterpart in counterparts if counterpart in self.seconds]
         if path not in OUR_PATHS or path not in self.seconds or not timed:
             return None
         best = min(timed, key=self.seconds.__getitem__)
@@ -64,7 +64,7 @@ class Result:
         return asdict(self) | {"cell": self.cell._asdict(), "ratios": ratios, "over_floor": over_floor}
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Result":
+    def from_dict(cls, saved: dict[str, Any]) -> "CellResult":
         own = {name: saved[name] for name in cls.__dataclass_fields__}
         seconds = {path: float(value) for path, value in saved["seconds"].items()}
         if not all(0 < value < float("inf") for value in seconds.values()):
@@ -79,16 +79,18 @@ class Run:
     torch_version: str
     hardware: str
     copy_bandwidth: float | None = None  # bytes a second, on a card
-    results: list[Result] = field(default_factory=list)
+    results: list[CellResult] = field(default_factory=list)
 
-    def worst_first(self) -> list[tuple[Result, Ratio]]:
+    def worst_first(self) -> list[tuple[CellResult, Ratio]]:
         pairs = [(result, ratio) for result in self.results for ratio in result.ratios]
         return sorted(pairs, key=lambda pair: -pair[1].excess)
 
     def to_json(self) -> str:
-        return json.dumps(vars(self) | {"results": list(map(Result.to_dict, self.results))}, indent=2) + "\n"
+        return (
+            json.dumps(vars(self) | {"results": list(map(CellResult.to_dict, self.results))}, indent=2) + "\n"
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Run":
         saved = json.loads(text)
-        return cls(**saved | {"results": list(map(Result.from_dict, saved["results"]))})
+        return cls(**saved | {"results": list(map(CellResult.from_dict, saved["results"]))})

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from .cells import FLOOR
-from .results import EAGER_SLACK, KERNEL_SLACK, Result, Run
+from .results import EAGER_SLACK, KERNEL_SLACK, CellResult, Run
 
 _WORST_SHOWN = 5
 
@@ -23,7 +23,7 @@ def print_heading(run: Run, console: Console) -> None:
     console.print(Text(f"torch {run.torch_version} on {run.hardware}{copies}; the median of a step\n"))
 
 
-def print_result(result: Result, run: Run, console: Console, prefix: str = "") -> None:
+def print_result(result: CellResult, run: Run, console: Console, prefix: str = "") -> None:
     if result.inapplicable:
         console.print(Text(f"{prefix}{result.cell.title}: does not apply: {result.inapplicable}\n", "dim"))
         return

@@ -7,7 +7,10 @@ from functools import partial
 
 import torch
 
-Step = Callable[[], object]
+from ..harness.trial import Step, Trial
+
+BLOCK_SECONDS = 0.01
+
 Timer = Callable[[], list[float]]  # Takes one turn, and returns its samples in seconds.
 
 
@@ -23,14 +26,19 @@ def seconds_of(call: Step, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def block_timer(time_step: Callable[[], float], block_seconds: float) -> Timer:
+def time_step(trial: Trial) -> float:
+    with trial.next_step() as step:
+        return seconds_of(step, trial.device)
+
+
+def block_timer(sample: Callable[[], float], block_seconds: float) -> Timer:
     """A turn discards one step, which fills the caches, and then samples steps for `block_seconds`."""
 
     def turn() -> list[float]:
-        time_step()
+        sample()
         samples, spent = [], 0.0
         while spent <= block_seconds:
-            samples.append(time_step())
+            samples.append(sample())
             spent += samples[-1]
         return samples
 

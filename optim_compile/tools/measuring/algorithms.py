@@ -1,7 +1,6 @@
 """The ways to take one optimizer's step: ours, torch's, and a peer's."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,13 +13,11 @@ from optim_compile import optimizers
 from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.optimizers import compiling
 
+from ..harness.trial import Step
 from .cells import LAYOUTS, OUR_PATHS, Cell
 from .parameter_sets import EMBEDDINGS, shapes_of
 from .recipes import MAX_NORM, by_hand, keywords_of
-from .timing import Step
-
-# Takes parameters or groups of them, and returns a new optimizer and the call that steps it.
-Builder = Callable[[list[Any]], tuple[Optimizer, Step]]
+from .workloads import Builder, Params
 
 
 def _takes(cls: type, keyword: str) -> bool:
@@ -35,7 +32,7 @@ def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Algorithm:
     """An algorithm, with our class for it and the class that ours is held against. Either may be None."""
 
     name: str
@@ -44,14 +41,14 @@ class Subject:
     arguments: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, name: str, arguments: dict[str, Any]) -> "Subject":
+    def named(cls, name: str, arguments: dict[str, Any]) -> "Algorithm":
         stock = getattr(torch.optim, name, None)
         if stock is None and find_spec("timm"):
             stock = getattr(import_module("timm.optim"), name, None)
         return cls(name, getattr(optimizers, name), stock, arguments)
 
     @classmethod
-    def of_class(cls, found: type, arguments: dict[str, Any]) -> "Subject":
+    def of_class(cls, found: type, arguments: dict[str, Any]) -> "Algorithm":
         name = found.__name__
         if name in optimizers.__all__ and found in (getattr(optimizers, name), vars(torch.optim).get(name)):
             return cls.named(name, arguments)
@@ -66,7 +63,7 @@ class Subject:
     def takes_only_matrices(self) -> bool:
         return self.ours is optimizers.Muon
 
-    def objection(self, cell: Cell) -> str | None:
+    def why_inapplicable(self, cell: Cell) -> str | None:
         """Why this cell makes no sense, if it does not."""
         rule, is_sparse = compiling.rule_of(self.ours or self.stock), cell.params in EMBEDDINGS
         if issubclass(self.ours or self.stock, (optimizers.LBFGS, torch.optim.LBFGS)):
@@ -117,7 +114,7 @@ class Subject:
             return None
         keywords = keywords_of(options)
 
-        def build(params: list[Any]) -> tuple[Optimizer, Step]:
+        def build(params: Params) -> tuple[Optimizer, Step]:
             step: Step
             if path == "compile":
                 optimizer = compiling.compile(cls(params, **arguments), **keywords)

@@ -1,14 +1,13 @@
-"""Watches a compiled replica's steps: its launches, its graphs, and the bytes that torch's own ops move."""
+"""Observes a compiled replica's steps: its launches, its graphs, and the bytes that torch's own ops move."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.adapters.distributed import local
-from optim_compile.adapters.traffic import ByteCounter
 from optim_compile.lowerings.ir.table import Shape
 from optim_compile.recording.graph_runner import GraphRunner
 from optim_compile.runtime import memory
@@ -16,18 +15,18 @@ from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.observing import OBSERVER
 from optim_compile.step.obstacles import dense_part
 
-from .replica import params_of
+from ..harness.trial import params_of
 
 
-class Launch(NamedTuple):
+class ObservedLaunch(NamedTuple):
     kernel: Kernel
     table: list[int]
     shapes: Sequence[Shape]
 
 
 class Owner(NamedTuple):
-    position: int  # of the parameter
-    role: str  # "param", "grad" or a state key
+    position: int  # This is the parameter's place in the optimizer.
+    role: str  # It is "param", "grad" or a state key.
 
 
 def owners_by_address(optimizer: Optimizer) -> dict[int, Owner]:
@@ -40,16 +39,17 @@ def owners_by_address(optimizer: Optimizer) -> dict[int, Owner]:
     return owners
 
 
-class Watcher:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self.launches: list[Launch] = []  # of the latest step
-        self.runner: GraphRunner | None = None  # the latest, with the parameter behind each of its inputs
-        self.input_positions: dict[int, int] = {}
-        self.counter_in_graph: ByteCounter | None = None
+class StepObserver:
+    def __init__(
+        self, optimizer: Optimizer, around_graph: AbstractContextManager[object] | None = None
+    ) -> None:
+        self._optimizer, self._around_graph = optimizer, around_graph or nullcontext()
+        self.launches: list[ObservedLaunch] = []  # These are the latest step's.
+        self.runner: GraphRunner | None = None  # This ran the latest graph.
+        self.input_positions: dict[int, int] = {}  # It maps that graph's inputs to their parameters.
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
         self.launches, token = [], OBSERVER.set(self)
         try:
             yield
@@ -57,9 +57,9 @@ class Watcher:
             OBSERVER.reset(token)
 
     def launched(self, kernel: Kernel, table: Sequence[int], shapes: Sequence[Shape]) -> None:
-        self.launches.append(Launch(kernel, list(table), shapes))
+        self.launches.append(ObservedLaunch(kernel, list(table), shapes))
 
-    def running(self, runner: GraphRunner, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+    def running(self, runner: GraphRunner, inputs: Sequence[object]) -> AbstractContextManager[object]:
         if runner is not self.runner:
             owners, self.runner = owners_by_address(self._optimizer), runner
             by_identity = {id(param): position for position, param in enumerate(params_of(self._optimizer))}
@@ -69,4 +69,4 @@ class Watcher:
                     self.input_positions[index] = by_identity[id(value)]
                 elif isinstance(value, Tensor) and memory.has_address(value) and value.data_ptr() in owners:
                     self.input_positions[index] = owners[value.data_ptr()].position
-        return self.counter_in_graph or nullcontext()
+        return self._around_graph
