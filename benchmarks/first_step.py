@@ -40,7 +40,7 @@ def measure(way: str, shapes: list[list[int]], preallocated: bool) -> dict[str, 
     params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
-    torch.optim.SGD(params)  # the first optimizer of any kind imports Dynamo
+    torch.optim.SGD(params)  # The first optimizer of any kind imports Dynamo.
     start = time.perf_counter()
     step = WAYS[way](params)
     elapsed = time.perf_counter() - start
@@ -48,7 +48,7 @@ def measure(way: str, shapes: list[list[int]], preallocated: bool) -> dict[str, 
         moments = {key: torch.zeros_like(param) for key in ("exp_avg", "exp_avg_sq")}
         step.__self__.state[param] = {"step": torch.tensor(0.0), **moments}
     with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # resets the peak
+        file.write("5")  # This resets the peak.
     resident, mapped, start = _status("VmRSS"), _status("RssFile"), time.perf_counter()
     step()
     elapsed += time.perf_counter() - start
@@ -65,7 +65,7 @@ def sample(way: str, name: str, preallocated: bool, warm: bool) -> dict[str, flo
             "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
             "TMPDIR": folder,
         }
-        for _ in range(1 + warm):
+        for _ in range(2 if warm else 1):
             job = json.dumps([way, shapes_of(name), preallocated])
             command = [sys.executable, __file__, "--measure"]
             output = subprocess.check_output(command, input=job, text=True, env=os.environ | caches)

@@ -21,16 +21,12 @@ def verdict(result: CellResult, copy_bandwidth: float) -> tuple[bool, str]:
         return False, "not measured"
     if result.cell.params == BANDWIDTH_SET:
         share = result.bandwidth(JUDGED) / copy_bandwidth
-        is_met, text = (
-            share >= SHARE_OF_COPY,
-            f"{share:.1%} of the copy bandwidth, target {SHARE_OF_COPY:.0%}",
-        )
+        is_met = share >= SHARE_OF_COPY
+        text = f"{share:.1%} of the copy bandwidth, target {SHARE_OF_COPY:.0%}"
     elif ratio := result.ratio(JUDGED):
         is_met = ratio.speedup >= SPEEDUP
         text = f"{ratio.speedup:.2f}x {result.label(ratio.against)}, target {SPEEDUP:g}x"
-        if is_met and (
-            absent := [counterpart for counterpart in COUNTERPARTS if counterpart not in result.seconds]
-        ):
+        if is_met and (absent := [path for path in COUNTERPARTS if path not in result.seconds]):
             return False, f"{text}: undecided without {result.label(absent[0])}"
     else:
         return False, "torch was not measured"

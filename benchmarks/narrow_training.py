@@ -40,7 +40,7 @@ def held_out_losses(label: str, steps: int) -> list[float]:
     held_out, training = text[:512], text[512:]
     optimizer = oc.AdamW(model.parameters(), lr=1e-3, fused=True, max_grad_norm=1.0, **options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    torch.manual_seed("other batches" in label)
+    torch.manual_seed(1 if "other batches" in label else 0)
     losses = []
     for step in range(1, steps + 1):
         optimizer.zero_grad()

@@ -35,7 +35,7 @@ def muon_timer(make_step: Callable[..., Callable[..., object]]) -> Timer:
     return lambda: [seconds_of(step, params[0].device) for _ in range(4)][1:]
 
 
-class Bowl:
+class Quadratic:
     """A quadratic with curvatures from 1 to 10,000, which no run here gets to the bottom of."""
 
     def __init__(self, name: str) -> None:
@@ -63,23 +63,27 @@ class Bowl:
 
 
 def lbfgs_timer(
-    make_step: Callable[..., Callable[..., object]], bowl: Bowl, history: int, search: str
+    make_step: Callable[..., Callable[..., object]], objective: Quadratic, history: int, search: str
 ) -> Timer:
     """Each turn makes its optimizer anew and fills the history, since two would not fit in memory."""
 
     def turn() -> list[float]:
-        bowl.reset()
+        objective.reset()
         line_search_fn = None if search == "none" else search
         step = make_step(
-            bowl.params, max_iter=ITERATIONS, max_eval=99, history_size=history, line_search_fn=line_search_fn
+            objective.params,
+            max_iter=ITERATIONS,
+            max_eval=99,
+            history_size=history,
+            line_search_fn=line_search_fn,
         )
         for _ in range((history + 2) // ITERATIONS + 1):
-            step(bowl)
+            step(objective)
         samples: list[float] = []
         while len(samples) < 5 and sum(samples) < 0.1:
-            bowl.seconds, start = 0.0, time.perf_counter()
-            step(bowl)
-            samples.append((time.perf_counter() - start - bowl.seconds) / ITERATIONS)
+            objective.seconds, start = 0.0, time.perf_counter()
+            step(objective)
+            samples.append((time.perf_counter() - start - objective.seconds) / ITERATIONS)
         return samples
 
     return turn
@@ -112,9 +116,9 @@ def main() -> None:
     uncompiled = [label for label in labels if label != "torch compiled"]
     for name, history in HISTORIES:
         if name in args.cases:
-            bowl = Bowl(name)
+            objective = Quadratic(name)
             timers = {
-                label: lbfgs_timer(steps_of("LBFGS")[label], bowl, history, args.search)
+                label: lbfgs_timer(steps_of("LBFGS")[label], objective, history, args.search)
                 for label in uncompiled
             }
             report(f"LBFGS, {name}, history {history}", timers, labels, args.rounds)

@@ -20,16 +20,16 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: TID251
 
 import optim_compile as oc
 from optim_compile.tools.harness.parity import Outcome, differences, outcome_of
-from optim_compile.tools.harness.problem import MakeOptimizer, Problem
+from optim_compile.tools.harness.problem import MakeOptimizer, ToyProblem
 from optim_compile.tools.measuring.timing import interleaved_medians, time_step
 
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50
 SHAPES = ((12, 8), (8,), (6, 4, 3, 3))
 TIMED_SHAPES = ((256, 256), (256,)) * 6
-PROBLEMS = [Problem(SHAPES), Problem(((12, 8), (8, 12))), Problem(SHAPES, gradients="closure")]
+PROBLEMS = [ToyProblem(SHAPES), ToyProblem(((12, 8), (8, 12))), ToyProblem(SHAPES, gradients="closure")]
 # What a constructor may want in place of a list of parameters, and for an argument without a default.
-ARRANGEMENTS: list[Callable[[list[torch.Tensor]], Any]] = [
+ARRANGEMENTS: list[Callable[[list[torch.Tensor]], object]] = [
     list,
     lambda params: [{"params": [param], "use_muon": param.dim() > 1} for param in params],
     torch.optim.AdamW,
@@ -49,7 +49,7 @@ def exported() -> dict[str, type]:
     return {name: cls for cls, name in found.items()}
 
 
-def maker(cls: type, arrange: Callable[[list[torch.Tensor]], Any] = list) -> MakeOptimizer:
+def maker(cls: type, arrange: Callable[[list[torch.Tensor]], object] = list) -> MakeOptimizer:
     def make(params: list[torch.Tensor]) -> torch.optim.Optimizer:
         declared = list(inspect.signature(cls.__init__).parameters.values())[2:]
         needed = [p.name for p in declared if p.default is p.empty or repr(p.default).startswith("<required")]
@@ -60,7 +60,7 @@ def maker(cls: type, arrange: Callable[[list[torch.Tensor]], Any] = list) -> Mak
     return make
 
 
-def working_setup(cls: type) -> tuple[MakeOptimizer, Problem, Outcome]:
+def working_setup(cls: type) -> tuple[MakeOptimizer, ToyProblem, Outcome]:
     """The first way to use the class that trains in eager."""
     errors = []
     for problem, arrange in itertools.product(PROBLEMS, ARRANGEMENTS):
@@ -92,7 +92,7 @@ class Elementwise(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def speed_up(make: MakeOptimizer, problem: Problem) -> float:
+def speed_up(make: MakeOptimizer, problem: ToyProblem) -> float:
     """Eager's median step over the compiled one's, interleaved, on a larger set than parity needs."""
     larger = replace(problem, shapes=TIMED_SHAPES)
     timers = {}
@@ -110,7 +110,7 @@ def examine(cls: type, timed: bool = False) -> dict[str, Any]:
     except Exception as error:
         return {"skipped": f"{type(error).__name__}: {error}"[:100]}
     exact = {}
-    with contextlib.suppress(Exception):  # some do not run in float64; they get the plain tolerance
+    with contextlib.suppress(Exception):  # A class that does not run in float64 gets the plain tolerance.
         exact = problem.outcome(make, exact=True, steps=STEPS)
     judged, judge = problem.trial(make).train(1), Elementwise()
     for _ in range(12):
@@ -150,7 +150,7 @@ def main() -> None:
             with contextlib.redirect_stdout(io.StringIO()):
                 results[name] = examine(cls, timed=True)
             print(name, json.dumps(results[name]), flush=True)
-    totals = Counter(["exported"] * len(results))
+    totals = Counter(exported=len(results))
     for result in (result for result in results.values() if "skipped" not in result):
         totals.update(ran=1, wrong=bool(result["wrong"]), elementwise=result["elementwise"])
         totals.update({"elementwise and settled": result["elementwise"] and result["settles"]})

@@ -25,7 +25,9 @@ def main() -> int:
     status = 0
     for case in args.cases:
         sets = EMBEDDINGS if case == "sparse" else args.sets
-        paths = ["default"] + ["torch-compiled"] * (case in STOCK_COMPILES and not args.no_stock_compile)
+        paths = ["default"]
+        if case in STOCK_COMPILES and not args.no_stock_compile:
+            paths.append("torch-compiled")
         words = [*CASES[case], "--params", *sets, "--paths", *paths, "--rounds", args.rounds]
         status = max(status, cli.main(["bench", *words]))
     return status

@@ -4,7 +4,6 @@ import hashlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -26,7 +25,12 @@ class KernelCounts:
         self._checked: set[tuple[str, str]] = set()
 
     def check(
-        self, step: Callable[[], Any], name: str | None = None, *, backend: str | None = None, warmup: int = 4
+        self,
+        step: Callable[[], object],
+        name: str | None = None,
+        *,
+        backend: str | None = None,
+        warmup: int = 4,
     ) -> None:
         """Calls `step` `warmup` times, then holds the launches of one more call to the file.
 

@@ -8,7 +8,7 @@ import torch
 from .tools.harness.checks import References, compiled_trial, device_for
 from .tools.harness.launches import Launches, count_launches
 from .tools.harness.parity import outcome_of
-from .tools.harness.problem import STEPS, MakeOptimizer, Problem
+from .tools.harness.problem import STEPS, MakeOptimizer, ToyProblem
 
 __all__ = ["Launches", "assert_parity", "count_launches"]
 
@@ -17,7 +17,7 @@ def assert_parity(
     make_optimizer: MakeOptimizer,
     *,
     reference: MakeOptimizer | None = None,
-    shapes: Sequence[Sequence[int]] = Problem.shapes,
+    shapes: Sequence[Sequence[int]] = ToyProblem.shapes,
     dtype: torch.dtype = torch.float32,
     backend: Literal["cpp", "triton"] = "cpp",
     require_kernel: bool = True,
@@ -27,7 +27,7 @@ def assert_parity(
     A step that falls back to eager would pass any comparison, so by default it fails.
     """
     __tracebackhide__ = True
-    problem = Problem(shapes, dtype=dtype, device=device_for(backend))
+    problem = ToyProblem(shapes, dtype=dtype, device=device_for(backend))
     makers = {"eager": make_optimizer} | ({"the reference": reference} if reference else {})
     trial = compiled_trial(make_optimizer, problem, backend).train(STEPS)
     problems = References(makers, problem).differences(outcome_of(trial))

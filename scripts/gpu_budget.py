@@ -1,4 +1,4 @@
-"""The pytest plugin of `gpu.py`: orders the tests by worth, takes one worker's share, and stops in time."""
+"""The pytest plugin of `gpu.py`: ranks the tests, takes one worker's share, and stops in time."""
 
 import json
 import os
@@ -15,14 +15,16 @@ FIRST = "test_gpu.py"
 _CACHES = {name: value for name, value in os.environ.items() if name.endswith(("_CACHE", "_CACHE_DIR"))}
 
 
-def by_worth(names: Sequence[str]) -> list[str]:
+def by_priority(names: Sequence[str]) -> list[str]:
     """One case of every test function, then all of `FIRST`, then a second case of each, and so on."""
-    seen, turns = Counter[str](), {}
-    for name in sorted(names, key=lambda name: zlib.crc32(name.encode())):  # or SGD would always lead
+    seen, priorities = Counter[str](), {}
+    # A hash shuffles the cases in the same way for every worker. In their own order, SGD would always lead.
+    for name in sorted(names, key=lambda name: zlib.crc32(name.encode())):
         function, is_first = name.partition("[")[0], FIRST in name
-        turns[name] = min(seen[function], 0.5) if is_first else seen[function], not is_first
+        turn = seen[function]
+        priorities[name] = (min(turn, 1), 0) if is_first else (turn, 1)
         seen[function] += 1
-    return sorted(turns, key=turns.__getitem__)
+    return sorted(priorities, key=priorities.__getitem__)
 
 
 class Budget:
@@ -30,7 +32,7 @@ class Budget:
         self._share, self._deadline, self._journal = slice(worker, None, workers), deadline, journal
 
     def _record(self, name: str, outcome: str, detail: str = "") -> None:
-        """At once, since the process may be killed. A test's last line counts."""
+        """Writes at once, since the process may be killed. The last line about a test is its outcome."""
         with open(self._journal, "a") as journal:
             journal.write(json.dumps([name, outcome, detail]) + "\n")
 
@@ -46,7 +48,7 @@ class Budget:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         named = {item.nodeid: item for item in items}
-        items[:] = [named[name] for name in by_worth(list(named))[self._share]]
+        items[:] = [named[name] for name in by_priority(list(named))[self._share]]
         for item in items:
             self._record(item.nodeid, "not reached")
 

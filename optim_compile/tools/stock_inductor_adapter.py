@@ -30,7 +30,7 @@ def _own_modules() -> Iterator[None]:
 def recorded_cpp() -> Iterator[None]:
     load = CppPythonBindingsCodeCache.load_pybinding_async
 
-    def load_recorded(*args: Any, **kwargs: Any) -> Callable[[], Any]:
+    def load_recorded(*args: Any, **kwargs: Any) -> Callable[[], object]:
         wait = load(*args, **kwargs)
         return lambda: partial(profiled, LAUNCH_RANGES["cpp"], wait())
 
@@ -38,10 +38,10 @@ def recorded_cpp() -> Iterator[None]:
         yield
 
 
-def recorded_gpu_launches() -> AbstractContextManager[Any]:
+def recorded_gpu_launches() -> AbstractContextManager[object]:
     run = CachingAutotuner.run
 
-    def run_recorded(*args: Any, **kwargs: Any) -> Any:
+    def run_recorded(*args: Any, **kwargs: Any) -> object:
         return profiled(LAUNCH_RANGES["triton"], partial(run, *args, **kwargs))
 
     return patch.object(CachingAutotuner, "run", run_recorded)
@@ -51,7 +51,7 @@ def recorded_gpu_launches() -> AbstractContextManager[Any]:
 def recorded_triton() -> Iterator[None]:
     """Inductor writes its Triton for CPU tensors. The kernels are counted, but compute nothing."""
 
-    def launch(*args: Any, **kwargs: Any) -> None:
+    def launch(*args: object, **kwargs: object) -> None:
         profiled(LAUNCH_RANGES["triton"], lambda: None)
 
     with (

@@ -6,7 +6,7 @@ import sys
 
 import gpu
 import pytest
-from gpu_budget import by_worth
+from gpu_budget import by_priority
 from gpu_cell import verdict
 
 from optim_compile.tools.measuring.cells import Cell
@@ -21,9 +21,9 @@ def test_without_a_card_it_says_so_and_fails():
 
 def test_every_function_has_a_turn_before_any_has_a_second():
     names = [f"{function}[{case}]" for function in ("a.py::f", "b.py::g", "test_gpu.py::h") for case in "xyz"]
-    files = [name[0] for name in by_worth(names)]
+    files = [name[0] for name in by_priority(names)]
     assert files[0] == "t" and sorted(files[1:3]) == ["a", "b"] and files[3:5] == ["t", "t"]
-    assert by_worth(names) == by_worth(names[::-1]) and sorted(by_worth(names)) == names
+    assert by_priority(names) == by_priority(names[::-1]) and sorted(by_priority(names)) == names
 
 
 def test_the_report_names_what_was_not_reached(capsys):

@@ -7,15 +7,16 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from invalid_configs import INVALID
 from support import NAMES, RULE_CONFIGS
 
 from optim_compile.tools.cli import main
 from optim_compile.tools.harness import counts
 from optim_compile.tools.harness.checks import ConfigCheck, References
-from optim_compile.tools.harness.configs import CONFIGS, INVALID, Config
+from optim_compile.tools.harness.configs import CONFIGS, Config
 from optim_compile.tools.harness.launches import count_launches
 from optim_compile.tools.harness.parity import TOLERANCES, relative_error
-from optim_compile.tools.harness.problem import STEPS, Problem
+from optim_compile.tools.harness.problem import STEPS, ToyProblem
 
 PLANTED = textwrap.dedent("""
     import torch
@@ -125,7 +126,7 @@ def test_invalid_input_raises_what_torch_raises(case):
 def test_tolerances_are_a_small_multiple_of_torchs_own_error(dtype):
     def worst_error(name):
         cls = getattr(torch.optim, name)
-        eager, exact = (Problem(dtype=dtype).outcome(cls, exact) for exact in (False, True))
+        eager, exact = (ToyProblem(dtype=dtype).outcome(cls, exact) for exact in (False, True))
         return max(relative_error(eager[key], exact[key]) for key in eager)
 
     # Adadelta's accumulators are subnormal in float16; there the allowance for eager's own error applies.
@@ -154,8 +155,8 @@ def test_other_dtypes_pass(config, dtype):
 )
 def test_parity_sees_each_kind_of_difference(edit, message):
     references, outcome = (
-        References({"eager": torch.optim.Adam}, Problem()),
-        Problem().outcome(torch.optim.Adam),
+        References({"eager": torch.optim.Adam}, ToyProblem()),
+        ToyProblem().outcome(torch.optim.Adam),
     )
     assert references.differences(outcome) == []
     edit(outcome)
@@ -324,7 +325,7 @@ def test_aten_ops_count_and_views_do_not():
 def test_counts_are_what_the_gpu_profiler_sees(config):
     import optim_compile as oc
 
-    problem = Problem(device="cuda")
+    problem = ToyProblem(device="cuda")
     trial = problem.trial(lambda params: oc.compile(config.cls(params, **config.arguments("cuda"))))
     trial.train(STEPS)
     with (

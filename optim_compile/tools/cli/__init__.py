@@ -21,11 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     words = list(sys.argv[1:] if argv is None else argv)
+    # What follows `--` belongs to the script that `explain` runs.
     cut = words.index("--") if "--" in words and words[0] == "explain" else len(words)
     args = parser.parse_args(words[:cut])
     args.script_arguments = words[cut + 1 :]
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a report must not be lost for want of an arrow
+        sys.stdout.reconfigure(errors="replace")  # An encoding without arrows must not cost a report.
     try:
         return args.run(args)
     except (UsageError, TableError) as error:

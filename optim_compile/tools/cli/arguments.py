@@ -8,9 +8,14 @@ import sys
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from optim_compile.errors import first_line
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+T = TypeVar("T")
 
 STANDARD_OUTPUT = "-"
 DTYPES = ["float64", "float32", "bfloat16", "float16"]
@@ -31,6 +36,11 @@ def add_filter(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    description = "report as JSON; default: standard output"
+    parser.add_argument("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help=description)
+
+
 def matches(name: str, patterns: Sequence[str]) -> bool:
     return not patterns or any(fnmatchcase(name.lower(), f"*{pattern.lower()}*") for pattern in patterns)
 
@@ -41,7 +51,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def keyword(text: str) -> tuple[str, Any]:
+def keyword(text: str) -> tuple[str, object]:
     name, _, value = text.partition("=")
     try:
         return name, ast.literal_eval(value)
@@ -49,24 +59,24 @@ def keyword(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE with a Python literal") from error
 
 
-def optimizer_class(reference: str) -> Any:
+def optimizer_class(reference: str) -> type["Optimizer"]:
     from torch.optim import Optimizer
 
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         found = pkgutil.resolve_name(reference)
-    except Exception as error:  # importing runs the user's code
+    except Exception as error:  # Importing runs the user's code.
         raise UsageError(f"cannot import {reference}: {first_line(error)}") from error
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise UsageError(f"{reference} is not an Optimizer class; write it as pkg.mod:Class")
     return found
 
 
-def constructed(what: str, construct: Callable[[], Any]) -> Any:
+def constructed(what: str, construct: Callable[[], T]) -> T:
     try:
         return construct()
-    except Exception as error:  # the user's constructor, or their arguments
+    except Exception as error:  # The constructor or its arguments are the user's.
         raise UsageError(f"cannot construct {what}: {first_line(error)}") from error
 
 
@@ -75,11 +85,8 @@ def require_writable(destination: str | Path | None) -> None:
     if destination is None or destination == STANDARD_OUTPUT:
         return
     path = Path(destination).resolve()
-    if (
-        path.is_dir()
-        or not path.parent.is_dir()
-        or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
+    is_permitted = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not path.parent.is_dir() or not is_permitted:
         raise UsageError(f"cannot write to {destination}")
 
 

@@ -3,7 +3,7 @@
 import argparse
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
@@ -19,7 +19,9 @@ from ..measuring.results import Run
 from .arguments import (
     DTYPES,
     STANDARD_OUTPUT,
+    T,
     UsageError,
+    add_json,
     constructed,
     emit,
     keyword,
@@ -51,17 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("optimizers", nargs="*", metavar="OPTIMIZER", help="a name, all, or pkg.mod:Class; default: AdamW")
     add("--arg", action="append", metavar="NAME=VALUE", help="for the constructors")
     for name, (values, default) in _AXES.items():
-        joining = "; clip+ema means both" * (name == "option")
+        joining = "; clip+ema means both" if name == "option" else ""
         add(f"--{name}", nargs="+", action="extend", help=f"{', '.join(values)}{joining}; default: {default}")
     add("--threads", nargs="+", action="extend", metavar="N", help="default: torch's count")
     add("--device", help="default: cpu")
     add("--rounds", metavar="N", help=f"turns that each path gets; default: {_ROUNDS}")
-    add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="default: standard output")
+    add_json(parser)
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .svg or .png")
     add("--load", type=Path, metavar="FILE", help="show or plot a saved --json, and time nothing")
 
 
-def _parsed(flag: str, parse: Any, texts: Iterable[str] | None) -> list[Any]:
+def _parsed(flag: str, parse: Callable[[str], T], texts: Iterable[str] | None) -> list[T]:
     try:
         return [parse(text) for text in dict.fromkeys(texts or ())]
     except argparse.ArgumentTypeError as error:
@@ -117,8 +119,8 @@ def _algorithms(references: Sequence[str], arguments: dict[str, Any]) -> list["A
         else:
             raise UsageError(f"{reference!r} is not all, pkg.mod:Class or one of {', '.join(names.values())}")
     for algorithm in algorithms:
-        cls, params = algorithm.ours or algorithm.stock, [torch.nn.Parameter(torch.ones(2, 2))]
-        constructed(algorithm.name, partial(cls, params, **arguments))
+        params = [torch.nn.Parameter(torch.ones(2, 2))]
+        constructed(algorithm.name, partial(algorithm.main_class, params, **arguments))
     return list({algorithm.name: algorithm for algorithm in algorithms}.values())
 
 
@@ -149,7 +151,10 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
     with redirect_stdout(sys.stderr):
         algorithms = _algorithms(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
     axes = product(sets, algorithms, dtypes, threads or [own_threads], layouts, options)
-    cells = [(algorithm, Cell(algorithm.name, name, *rest)) for name, algorithm, *rest in axes]
+    cells = [
+        (algorithm, Cell(algorithm.name, name, dtype, count, layout, option))
+        for name, algorithm, dtype, count, layout, option in axes
+    ]
     if all(algorithm.why_inapplicable(cell) for algorithm, cell in cells):
         algorithm, cell = cells[0]
         raise UsageError(f"{cell.title} does not apply: {algorithm.why_inapplicable(cell)}")
@@ -158,13 +163,13 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
     table.print_heading(run, console)
     try:
         for number, (algorithm, cell) in enumerate(cells, 1):
-            with redirect_stdout(sys.stderr):  # an optimizer that prints must not spoil a report
+            with redirect_stdout(sys.stderr):  # An optimizer that prints must not spoil a report.
                 run.results.append(CellBenchmark(algorithm, cell, paths, device).measure(rounds))
             table.print_result(run.results[-1], run, console, f"[{number}/{len(cells)}] ")
             if run.results[-1].seconds:
                 torch.compiler.reset()
-                gc.collect()  # optimizers sit in cycles, and two cells' state may not fit in memory
-    except KeyboardInterrupt:  # a long sweep keeps what it has
+                gc.collect()  # Optimizers sit in cycles, and two cells' state may not fit in memory.
+    except KeyboardInterrupt:  # A long run keeps the cells that it has finished.
         return run, True
     finally:
         torch.set_num_threads(own_threads)
@@ -178,11 +183,13 @@ def run(args: argparse.Namespace) -> int:
 
     _check_outputs(args)
     console = Console(stderr=args.json == STANDARD_OUTPUT)
-    found, was_interrupted = (_loaded(args), False) if args.load else _measured(args, console)
     if args.load:
+        found, was_interrupted = _loaded(args), False
         table.print_heading(found, console)
         for result in found.results:
             table.print_result(result, found, console)
+    else:
+        found, was_interrupted = _measured(args, console)
     table.print_worst(found, console)
     if args.json:
         emit(found.to_json(), args.json)

@@ -12,6 +12,7 @@ from .arguments import (
     STANDARD_OUTPUT,
     UsageError,
     add_filter,
+    add_json,
     constructed,
     emit,
     keyword,
@@ -32,13 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, default="float32")
     add("--counts", type=Path, metavar="FILE", help="the table of expected launches")
     add("--update", action="store_true", help="write the measured launches to the table")
-    add(
-        "--json",
-        nargs="?",
-        const=STANDARD_OUTPUT,
-        metavar="FILE",
-        help="report as JSON; default: standard output",
-    )
+    add_json(parser)
     add("--junit", metavar="FILE", help="report as JUnit XML")
     add("--stock", action="store_true", help="check plain torch.compile instead")
     add("--optimizer", action="append", default=[], metavar="pkg.mod:Class", help="check this class instead")
@@ -54,7 +49,7 @@ def _table_path(args: argparse.Namespace) -> Path:
         return Path("stock_kernel_counts.json")
     if args.optimizer:
         return Path("kernel_counts.json")
-    if args.update and not counts.SHIPPED.is_symlink():  # in a checkout it links to the one at the root
+    if args.update and not counts.SHIPPED.is_symlink():  # In a checkout it links to the root's.
         raise UsageError("--update does not rewrite the installed table; name your own with --counts")
     return counts.SHIPPED.resolve()
 
@@ -74,7 +69,7 @@ def _configs(args: argparse.Namespace) -> list["Config"]:
     return configs or CONFIGS
 
 
-def _stale_rows(args: argparse.Namespace, table: counts.Table, configs: list["Config"]) -> list[str]:
+def _stale_rows(args: argparse.Namespace, table: counts.CountTable, configs: list["Config"]) -> list[str]:
     """With --optimizer the table may hold other classes and other tests, which this run knows nothing of."""
     names = {config.name for config in configs}
     classes = {name.partition("-")[0] for name in names}
@@ -90,7 +85,7 @@ def _measure(args: argparse.Namespace, configs: list["Config"]) -> list["CheckRe
     from ..harness.checks import ConfigCheck
 
     results, console = [], Console(stderr=True)
-    with redirect_stdout(sys.stderr):  # an optimizer that prints must not spoil a report
+    with redirect_stdout(sys.stderr):  # An optimizer that prints must not spoil a report.
         for config in track(
             configs, "Checking", console=console, transient=True, disable=not console.is_terminal
         ):
@@ -130,9 +125,9 @@ def run(args: argparse.Namespace) -> int:
         results += [CheckResult(name, "table", problems=[problem.format(table[name])]) for name in stale]
     for result in results:
         result.expected = table.get(result.config, {}).get(result.backend)
-        if result.launches is not None and (
-            found := counts.mismatch(table, result.config, result.backend, result.launches)
-        ):
+        if result.launches is None:
+            continue
+        if found := counts.mismatch(table, result.config, result.backend, result.launches):
             result.problems.append(f"{found} (--update writes it to {path})")
 
     report.print_table(results, Console(stderr=STANDARD_OUTPUT in (args.json, args.junit)))

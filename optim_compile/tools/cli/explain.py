@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optim_compile.errors import first_line
 
@@ -15,6 +15,7 @@ from .arguments import (
     DTYPES,
     STANDARD_OUTPUT,
     UsageError,
+    add_json,
     constructed,
     emit,
     keyword,
@@ -25,15 +26,16 @@ from .arguments import (
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
-_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+_SCHEDULERS: dict[str, tuple[str, dict[str, float]]] = {
     "cosine": ("CosineAnnealingLR", {"T_max": 1000}),
     "linear": ("LinearLR", {"total_iters": 1000}),
     "step": ("StepLR", {"step_size": 3}),
     "onecycle": ("OneCycleLR", {"max_lr": 1e-3, "total_steps": 1000}),
     "constant": ("ConstantLR", {"factor": 1.0}),
 }
-_FOR_A_CLASS: dict[str, Any] = {"arg": [], "params": None, "scheduler": None, "dtype": None, "device": None}
+_CLASS_ONLY_FLAGS = ("arg", "params", "scheduler", "dtype", "device")
 
 
 def _fault_kinds(text: str) -> list[str]:
@@ -56,17 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stock", action="store_true", help="add plain torch.compile for comparison")
     add("--code", action="store_true", help="add each kernel's graph, C++ and Triton")
     add("--html", metavar="FILE", help="write a self-contained page")
-    add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="default: standard output")
-    add(
-        "--fail-on",
-        type=_fault_kinds,
-        default=[],
-        metavar="KINDS",
-        help=f"exit 1 on these: {','.join(FAULT_KINDS)}",
-    )
+    add_json(parser)
+    kinds = ",".join(FAULT_KINDS)
+    add("--fail-on", type=_fault_kinds, default=[], metavar="KINDS", help=f"exit 1 on these: {kinds}")
 
 
-def _scheduler(name: str, optimizer: "Optimizer") -> Any:
+def _scheduler(name: str, optimizer: "Optimizer") -> "LRScheduler":
     from torch.optim import lr_scheduler
 
     cls, arguments = _SCHEDULERS[name]
@@ -80,15 +77,14 @@ def _of_class(args: argparse.Namespace) -> list[Report]:
 
     if args.script_arguments or args.stop_after:
         raise UsageError("script arguments and --stop-after go with a script")
-    cls, kind = (
-        optimizer_class(args.target),
-        {"dtype": getattr(torch, args.dtype or "float32"), "device": args.device},
-    )
+    cls, dtype = optimizer_class(args.target), getattr(torch, args.dtype or "float32")
     generator = torch.Generator().manual_seed(0)
     values = [0.1 * torch.randn(shape, generator=generator) for shape in shapes_of(args.params or "rl")]
-    params = constructed("the parameters", lambda: [torch.nn.Parameter(value.to(**kind)) for value in values])
+    params = constructed(
+        "the parameters", lambda: [torch.nn.Parameter(v.to(args.device, dtype)) for v in values]
+    )
     optimizer = constructed(args.target, lambda: cls(params, **dict(args.arg)))
-    scheduler = args.scheduler and _scheduler(args.scheduler, optimizer)
+    scheduler = _scheduler(args.scheduler, optimizer) if args.scheduler else None
     return [explain(optimizer, scheduler=scheduler, steps=args.steps, stock=args.stock, code=args.code)]
 
 
@@ -96,13 +92,13 @@ def _of_script(args: argparse.Namespace) -> list[Report]:
     from ..explaining.run import examine
     from ..explaining.script import capture_optimizers
 
-    if given := [name for name, default in _FOR_A_CLASS.items() if getattr(args, name) != default]:
+    if given := [name for name in _CLASS_ONLY_FLAGS if getattr(args, name) not in (None, [])]:
         raise UsageError(f"--{given[0]} goes with a class; a script brings its own")
     if not Path(args.target).is_file():
         raise UsageError(f"{args.target} does not exist")
     try:
         captured = capture_optimizers(Path(args.target), args.script_arguments, args.steps, args.stop_after)
-    except Exception as error:  # the user's code
+    except Exception as error:  # The script is the user's code.
         raise UsageError(f"{args.target} failed: {first_line(error)}") from error
     if not captured:
         raise UsageError(f"{args.target} stepped no optimizer")
@@ -116,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     is_script = args.target.endswith(".py")
-    # A script may change directory.
+    # The paths are resolved first, since a script may change directory.
     outputs = [x if x in (None, STANDARD_OUTPUT) else str(Path(x).resolve()) for x in (args.json, args.html)]
     for destination in outputs:
         require_writable(destination)
@@ -130,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
             reports = (_of_script if is_script else _of_class)(args)
     except UsageError:
         raise
-    except Exception as error:  # the user's step, when run eagerly
+    except Exception as error:  # The user's step has failed in eager.
         raise UsageError(f"cannot step {args.target}: {first_line(error)}") from error
 
     console = Console(stderr=takes_stdout)

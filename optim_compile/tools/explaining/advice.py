@@ -6,9 +6,9 @@ from typing import NamedTuple
 from .report import Finding, Location
 
 
-class _Known(NamedTuple):
-    detail: str  # a pattern for the compiler's words
-    line: str  # and one for the source line
+class _Advice(NamedTuple):
+    detail: str  # This pattern must match the compiler's words.
+    line: str  # This one must match the source line.
     cause: str
     rewrite: str | None
 
@@ -30,78 +30,78 @@ _TO_PYTHON = (
 )
 
 _BREAKS = [
-    _Known(
+    _Advice(
         r"`print`|logging\.|_warnings\.warn",
         "",
         "Printing, logging or warning is a side effect that a graph cannot hold.",
         f"Put it under `if not torch.compiler.is_compiling():`, or move it into {_IN_A_HOOK}.",
     ),
-    _Known(
+    _Advice(
         r"(?i)data.dependent (branching|expression|operator|assert)|data.dependent jump",
         r"\b(if|elif|while|assert|and|or|not|min|max)\b",
         "Python branches on a tensor's value, which is not known while the step is traced.",
         "Keep the condition a tensor, compute both sides, and choose with `torch.where(condition, a, b)`. "
         "For a bound, use `x.clamp(min=..., max=...)`.",
     ),
-    _Known(r"(?i)dynamic shape|nonzero|masked_select|unique", "", *_DATA_DEPENDENT_SHAPE),
-    _Known(r"(?i)data.dependent|tolist", "", *_TO_PYTHON),
-    _Known(
+    _Advice(r"(?i)dynamic shape|nonzero|masked_select|unique", "", *_DATA_DEPENDENT_SHAPE),
+    _Advice(r"(?i)data.dependent|tolist", "", *_TO_PYTHON),
+    _Advice(
         r"graph_break\(\)",
         r"\bstep\b",
         "It calls a `torch.optim` step, which breaks the graph on purpose.",
         "Keep the stock `step`, which `optim_compile.compile` has a kernel for, "
         f"and move your own work into {_IN_A_HOOK}.",
     ),
-    _Known(
+    _Advice(
         "",
         r"\b(np|numpy)\.random",
         "NumPy's random numbers cannot be traced.",
         "Use Python's `random` for a number.",
     ),
-    _Known("", _NUMPY, *_NUMPY_ON_TENSORS),
-    _Known(
+    _Advice("", _NUMPY, *_NUMPY_ON_TENSORS),
+    _Advice(
         r"BUILD_STRING|(?i:format)",
         "",
         "A number that changes is formatted into a string.",
         f"Store the number itself, or build the string in {_IN_A_HOOK}.",
     ),
-    _Known(
+    _Advice(
         r"marked as skipped|time function|builtin",
         "",
         "It calls a function that Dynamo cannot look into, such as a clock, a file or a C extension.",
         f"Move the call into {_IN_A_HOOK}.",
     ),
-    _Known(
+    _Advice(
         "Observed exception",
         "",
         "This line raises while it is traced, even if the step would catch that.",
         "Test for the case first: `a / b if b else 0` for a `ZeroDivisionError`.",
     ),
-    _Known(
+    _Advice(
         "", "", "Dynamo cannot trace this.", f"If the update does not need it, move it into {_IN_A_HOOK}."
     ),
 ]
 
 _RECOMPILES = [
-    _Known(
+    _Advice(
         r"^len\(",
         "",
         "This container changes length from step to step, and each length is traced anew.",
         "Keep a running sum or average in one tensor, in place of the history.",
     ),
-    _Known(
+    _Advice(
         "",
         _NUMPY,
         "NumPy needs the number itself, so each value is traced anew.",
         "Use `math` or Python's operators, such as `math.sqrt(step)`.",
     ),
-    _Known(
+    _Advice(
         r"\.grad\b",
         "",
         "Which parameters have a gradient, or its layout, changes from step to step.",
         "Use `zero_grad(set_to_none=False)`, or write the optimizer as a rule, which takes any subset.",
     ),
-    _Known(
+    _Advice(
         "",
         "",
         "This line needs the number itself, as an index, a key or a count, so each value is traced anew.",
@@ -111,54 +111,54 @@ _RECOMPILES = [
 ]
 
 _FALLBACKS = [
-    _Known(
+    _Advice(
         r"^`(getitem|nonzero|masked_select|unique)`",
         r"\[[^\]]*([<>]|[=!]=|mask)|nonzero|unique|masked_",
         *_DATA_DEPENDENT_SHAPE,
     ),
-    _Known(r"^`", _NUMPY, *_NUMPY_ON_TENSORS),
-    _Known(r"^`(item|tolist|float)`", "", *_TO_PYTHON),
-    _Known(
+    _Advice(r"^`", _NUMPY, *_NUMPY_ON_TENSORS),
+    _Advice(r"^`(item|tolist|float)`", "", *_TO_PYTHON),
+    _Advice(
         r"^`",
         r"\.data\s*=[^=]",
         "Assigning to `.data` gives the tensor new memory, which a kernel cannot do.",
         "Write in place: `p.copy_(new)`.",
     ),
-    _Known(
+    _Advice(
         r"^`(view|reshape|flatten|ravel|dot|view_as|reshape_as)`",
         "",
         "A kernel follows each tensor in its own shape, and this changes it.",
         "Work on the tensor as it is: `(a * b).sum()` for the `torch.dot` of two flattened tensors.",
     ),
-    _Known(
+    _Advice(
         r"^`(sum|mean|norm|amax|amin|linalg_vector_norm|var|std|unsqueeze)`",
         "",
         "A kernel reduces a whole tensor, or along its last two dimensions, and keeps them.",
         "Reduce along `dim=-1` or `dim=-2` with `keepdim=True`, in place of `unsqueeze`.",
     ),
-    _Known(
+    _Advice(
         r"^`(rand\w*|normal|bernoulli|uniform)`", "", "A kernel cannot draw from torch's generator.", None
     ),
-    _Known(
+    _Advice(
         r"^`stack`",
         "norm|sum|mean",
         "Stacking a number of each parameter ties all their updates together.",
         "Leave the numbers as a list of 0-d tensors, and compute on each, or with `torch._foreach_*`.",
     ),
-    _Known(
+    _Advice(
         "serves other tensors",
         "",
         "A number from these parameters' updates is needed by other parameters, so it has to come first.",
         "Take it from tensors that the step does not write, or write the optimizer as a rule with `totals`.",
     ),
-    _Known(r"^`", "", "A kernel holds elementwise ops and reductions, and this is neither.", None),
-    _Known(
+    _Advice(r"^`", "", "A kernel holds elementwise ops and reductions, and this is neither.", None),
+    _Advice(
         "dense layout",
         "",
         "A kernel walks a parameter, its gradient and its state as flat arrays, and these are not alike.",
         "Give the parameter memory of its own, `p.data = p.data.contiguous()`, before the first step.",
     ),
-    _Known(
+    _Advice(
         "shares? memory",
         "",
         "Two tensors of the step overlap, so the order of their updates matters.",
@@ -167,11 +167,11 @@ _FALLBACKS = [
 ]
 
 
-def _finding(table: list[_Known], detail: str, location: Location | None, evidence: str = "") -> Finding:
+def _finding(table: list[_Advice], detail: str, location: Location | None, evidence: str = "") -> Finding:
     line = location.text.partition("#")[0] if location else ""
-    for known in table:
-        if re.search(known.detail, detail + evidence) and re.search(known.line, line):
-            return Finding(location, known.cause, known.rewrite, detail)
+    for entry in table:
+        if re.search(entry.detail, detail + evidence) and re.search(entry.line, line):
+            return Finding(location, entry.cause, entry.rewrite, detail)
     return Finding(location, f"{detail[0].upper()}{detail[1:]}.", None, detail)
 
 

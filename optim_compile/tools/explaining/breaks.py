@@ -6,12 +6,15 @@ again with each statement that broke it taken out. That version is only traced, 
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+
+from torch.optim import Optimizer
 
 from optim_compile.adapters import dynamo, dynamo_records
+from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.polyfills.dynamo_adapter import scalar_maths
+from optim_compile.recording.traced_stepper import TracedStepper
 
 from ..harness.trial import Trial
 from . import advice
@@ -20,6 +23,7 @@ from .replica import without_kernels
 from .report import Finding, Location
 
 _MOST_BREAKS = 10
+_JUMPS = (ast.Continue, ast.Return, ast.Raise)
 
 
 class _Remover(ast.NodeTransformer):
@@ -28,22 +32,20 @@ class _Remover(ast.NodeTransformer):
     def __init__(self, lines: set[int]) -> None:
         self._lines = lines
 
-    def _is_on_line(self, node: Any) -> bool:
-        return any(node.lineno <= line <= node.end_lineno for line in self._lines)
+    def _is_on_line(self, node: ast.expr | ast.stmt) -> bool:
+        return any(node.lineno <= line <= (node.end_lineno or node.lineno) for line in self._lines)
 
-    def visit(self, node: ast.AST) -> Any:
+    def visit(self, node: ast.AST) -> ast.AST:
         node = self.generic_visit(node)
         if isinstance(node, (ast.If, ast.IfExp)) and self._is_on_line(node.test):
-            # Into the branch, unless that would skip the rest of the loop.
-            leaves = isinstance(node, ast.If) and isinstance(
-                node.body[-1], (ast.Continue, ast.Return, ast.Raise)
-            )
+            # The test is made constant. It enters the branch, unless that would skip the rest of the loop.
+            leaves = isinstance(node, ast.If) and isinstance(node.body[-1], _JUMPS)
             node.test = ast.BoolOp(ast.And() if leaves else ast.Or(), [ast.Constant(not leaves), node.test])
         elif isinstance(node, (ast.Expr, ast.Assert, ast.AugAssign, ast.Assign)) and self._is_on_line(node):
             binds_a_name = any(
                 isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) for n in ast.walk(node)
             )
-            if not (isinstance(node, ast.Assign) and binds_a_name):  # later lines would miss it
+            if not (isinstance(node, ast.Assign) and binds_a_name):  # Later lines need the name.
                 return ast.copy_location(ast.If(ast.Constant(False), [node], []), node)
         return node
 
@@ -55,31 +57,33 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from _codes_in(constant)
 
 
-def _identity(code: CodeType) -> tuple[Any, ...]:
+def _identity(code: CodeType) -> tuple[object, ...]:
     return code.co_filename, code.co_firstlineno, code.co_name, code.co_freevars
 
 
-def _without(locations: list[Location]) -> dict[tuple[Any, ...], CodeType]:
+def _without(locations: list[Location]) -> dict[tuple[object, ...], CodeType]:
     variants = {}
     for file in {location.file for location in locations}:
         lines = {location.line for location in locations if location.file == file}
         try:
-            tree = _Remover(lines).visit(ast.parse("".join(linecache.getlines(file))))
+            tree = ast.parse("".join(linecache.getlines(file)))
+            _Remover(lines).visit(tree)
             module = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-        except SyntaxError:  # the file has changed since it was imported
+        except SyntaxError:  # The file has changed since it was imported.
             continue
         variants.update({_identity(code): code for code in _codes_in(module)})
     return variants
 
 
-def _call_step(step: Any, optimizer: Any) -> Any:
+def _call_step(step: Callable[[Optimizer], object], optimizer: Optimizer) -> object:
     return step(optimizer)
 
 
-def _next_break(optimizer: Any, known: list[Location]) -> dynamo.Break | None:
-    variants, written = _without(known), optimizer._stepper.written_step
+def _next_break(optimizer: Optimizer, known: list[Location]) -> dynamo.Break | None:
+    stepper, variants = stepper_of(optimizer), _without(known)
+    assert isinstance(stepper, TracedStepper)
     with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
-        return dynamo_records.first_break(_call_step, written, optimizer)
+        return dynamo_records.first_break(_call_step, stepper.written_step, optimizer)
 
 
 def _finding(found: dynamo.Break) -> Finding:

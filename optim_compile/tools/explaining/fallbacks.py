@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+
+from torch.optim import Optimizer
 
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.strands import Strand
@@ -37,13 +38,18 @@ def _of_strands(observer: StepObserver) -> Iterator[tuple[_Cause, int]]:
 
 
 def fallbacks_of(
-    optimizer: Any, observer: StepObserver, eager: set[int], names: list[str], general_reason: str | None
+    optimizer: Optimizer,
+    observer: StepObserver,
+    eager: set[int],
+    names: list[str],
+    general_reason: str | None,
 ) -> list[Fallback]:
     """`eager` have a gradient and were written by no kernel. `general_reason` is the default for them."""
     positions: dict[_Cause, set[int]] = defaultdict(set)
     stepper = stepper_of(optimizer)
-    for position, reason in stepper.eager_parameters.items() if stepper else ():
-        positions[reason, None].add(position)
+    if stepper:
+        for position, reason in stepper.eager_parameters.items():
+            positions[reason, None].add(position)
     for cause, position in _of_strands(observer):
         positions[cause].add(position)
     if general_reason and (rest := eager.difference(*positions.values())):

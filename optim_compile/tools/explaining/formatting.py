@@ -1,7 +1,6 @@
 """Numbers and lists, as a report says them."""
 
 import re
-from itertools import groupby
 
 _POSITION = re.compile(r'(param_groups\[\d+\]\["params"\])\[(\d+)\]')
 _MOST_NAMES = 8
@@ -17,22 +16,24 @@ def duration(seconds: float) -> str:
 
 
 def _cut_short(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_NAMES] + ["…"] * (len(items) > _MOST_NAMES))
+    return ", ".join(items if len(items) <= _MOST_NAMES else [*items[:_MOST_NAMES], "…"])
 
 
 def _slices(positions: list[int]) -> list[str]:
-    runs = (
-        [position for _, position in run] for _, run in groupby(enumerate(positions), lambda x: x[1] - x[0])
-    )
-    return [f"{run[0]}:{run[-1] + 1}" if run[1:] else str(run[0]) for run in runs]
+    """Writes each run of consecutive positions as a slice."""
+    present = set(positions)
+    starts = [position for position in positions if position - 1 not in present]
+    ends = [position for position in positions if position + 1 not in present]
+    return [str(start) if start == end else f"{start}:{end + 1}" for start, end in zip(starts, ends)]
 
 
 def listed(names: list[str]) -> str:
     """Parameters that have only a position are gathered by group."""
     positions: dict[str, list[int]] = {}
     for name in names:
-        match = _POSITION.fullmatch(name)
-        positions.setdefault(match[1] if match else name, []).extend([int(match[2])] if match else [])
-    return _cut_short(
-        [f"{name}[{_cut_short(_slices(own))}]" if own else name for name, own in positions.items()]
-    )
+        if match := _POSITION.fullmatch(name):
+            positions.setdefault(match[1], []).append(int(match[2]))
+        else:
+            positions.setdefault(name, [])
+    items = [f"{name}[{_cut_short(_slices(own))}]" if own else name for name, own in positions.items()]
+    return _cut_short(items)

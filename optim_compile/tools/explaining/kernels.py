@@ -68,7 +68,7 @@ def _code(schedule: Schedule) -> dict[str, str]:
 def kernel_uses(
     launches: list[ObservedLaunch], owners: dict[int, Owner], names: list[str], with_code: bool
 ) -> tuple[list[KernelUse], set[int]]:
-    """One for each kernel, however often it was launched; and the parameters that some kernel writes."""
+    """Returns each kernel once, however often it was launched, and the parameters that any of them writes."""
     by_kernel = defaultdict(list)
     for launch in launches:
         by_kernel[launch.kernel].append(launch)
@@ -77,15 +77,15 @@ def kernel_uses(
         program = _with_roles(kernel.source.lower(), own[0], owners)
         schedule, touched = Schedule(program), set[int]()
         for position, item in enumerate(program.inputs):
-            for launch in own if item.kind is not Kind.SCALAR else ():
+            if item.kind is Kind.SCALAR:
+                continue
+            for launch in own:
                 found = _owners(launch, position, owners)
                 touched.update(owner.position for owner in found)
                 updated.update(o.position for o in found if o.role == "param" and position in program.stores)
         shapes = [launch.shapes[row] for launch in own for row in _present(launch)]
         loops = [_summary(program, loop, shapes) for loop in schedule.loops]
-        parameters, code = (
-            [names[position] for position in sorted(touched)],
-            _code(schedule) if with_code else {},
-        )
+        parameters = [names[position] for position in sorted(touched)]
+        code = _code(schedule) if with_code else {}
         uses.append(KernelUse(kernel.source.title, kernel.backend, parameters, loops, code))
     return uses, updated

@@ -30,7 +30,7 @@ def _is_users(file: str) -> bool:
 
 
 def location_in(frames: Iterable[tuple[str, int]]) -> Location | None:
-    """Of the innermost frame that is the user's. `frames` start with the outermost."""
+    """Returns the innermost frame that is the user's. `frames` start with the outermost."""
     for file, line in reversed(list(frames)):
         if _is_users(file):
             return Location(file, line, linecache.getline(file, line).strip())
@@ -49,15 +49,8 @@ def location_of_guard(reason: str) -> Location | None:
     if match is None:
         return None
     text, ending, line = match[1], match[2], int(match[3])
-    files = [
-        *linecache.cache,
-        *(
-            vars(module).get("__file__")
-            for module in list(sys.modules.values())
-            if hasattr(module, "__dict__")
-        ),
-    ]
-    candidates = (file for file in files if isinstance(file, str) and file.endswith(ending))
-    return location_in(
-        (file, line) for file in candidates if linecache.getline(file, line).strip() == text.strip()
-    )
+    modules = [module for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    files = [*linecache.cache, *(vars(module).get("__file__") for module in modules)]
+    candidates = [file for file in files if isinstance(file, str) and file.endswith(ending)]
+    matching = [file for file in candidates if linecache.getline(file, line).strip() == text.strip()]
+    return location_in((file, line) for file in matching)

@@ -28,7 +28,7 @@ def _highlighted(text: str, language: str = "python") -> Markup:
 def _excerpt(location: Location) -> list[tuple[int, Markup]]:
     first = max(location.line - _LINES_AROUND, 1)
     lines = linecache.getlines(location.file)[first - 1 : location.line + _LINES_AROUND]
-    if len(lines) <= location.line - first:  # the file is gone
+    if len(lines) <= location.line - first:  # The file is gone, or has become shorter.
         first, lines = location.line, [location.text]
     return list(enumerate(map(_highlighted, dedent("".join(lines)).split("\n")[: len(lines)]), first))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,17 +17,18 @@ _ENDLESS = 3
 _STATE_OF_ONE = re.compile(r"optimizer\.state\[list\(dict\.keys\(optimizer\.state\)\)\[\d+\]\]")
 _PATH = re.compile(r"(len\()?optimizer\.(\w+(?:\.(?!item\b)\w+|\[[^\[\]]*\])*)")
 
-Values = dict[str, list[Any]]  # by name; a name with `state[p]` has one for each parameter
+# It holds values as text, by name. A name that starts with `state[p]` has one for each parameter.
+Values = dict[str, list[str]]
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
 def values_of(optimizer: Optimizer) -> Values:
     values: Values = defaultdict(list)
 
-    def add(name: str, value: Any, depth: int = 0) -> None:
+    def add(name: str, value: object, depth: int = 0) -> None:
         if isinstance(value, (int, float, str, type(None))):
             values[name].append(_shown(value))
         elif isinstance(value, (list, tuple, dict)) and depth < 2:
@@ -86,10 +87,12 @@ class RecompileLog:
 
     def findings(self, gave_up: bool) -> list[Recompile]:
         most = max(map(len, self._events.values()), default=0)
+        # If the tracer gave up, the value with the most recompiles is to blame, however few they were.
+        endless = min(_ENDLESS, most) if gave_up else _ENDLESS
         found = []
         for name, events in self._events.items():
             last = events[-1]
-            settles = len(events) < (min(_ENDLESS, most) if gave_up else _ENDLESS)
+            settles = len(events) < endless
             finding = advice.on_recompile(last.guard, location_of_guard(last.reason))
             if settles:
                 finding.cause, finding.rewrite = "It changed, and one more graph or kernel covers that.", None

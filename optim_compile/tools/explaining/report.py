@@ -3,9 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .formatting import count_of
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 FAULT_KINDS = ("break", "recompile", "fallback", "parity")
 
@@ -25,14 +28,14 @@ class Finding:
     location: Location | None
     cause: str
     rewrite: str | None
-    detail: str  # in the compiler's own words
+    detail: str  # This is in the compiler's own words.
 
 
 @dataclass
 class Recompile(Finding):
     value: str
     change: str
-    parameters: int  # that hold such a value; 0 if it belongs to none
+    parameters: int  # This many hold such a value. It is 0 for a value of a group or the optimizer.
     steps: list[int]
     settles: bool
 
@@ -40,7 +43,7 @@ class Recompile(Finding):
 @dataclass
 class Fallback(Finding):
     parameters: list[str]
-    is_partial: bool  # a kernel does the rest of their update
+    is_partial: bool  # If so, a kernel does the rest of their update.
 
 
 @dataclass
@@ -59,7 +62,7 @@ class KernelUse:
     backend: str
     parameters: list[str]
     loops: list[LoopSummary]
-    # On request: "graph", "cpp" and "triton".
+    # On request, it has the keys "graph", "cpp" and "triton".
     code: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -69,12 +72,12 @@ class KernelUse:
 
 @dataclass
 class Cost:
-    """Of one step. None where it cannot be measured."""
+    """What one step costs. A figure that cannot be measured is None."""
 
     launches: int | None = None
     bytes: int | None = None
     seconds: float | None = None
-    torch_ops: dict[str, int] = field(default_factory=dict)  # the launches that are no generated kernel
+    torch_ops: dict[str, int] = field(default_factory=dict)  # These launches are not generated kernels.
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Compilation:
 class Mismatch:
     step: int
     parameter: str | None
-    key: str | None  # None for the parameter itself
+    key: str | None  # It is None for the parameter itself.
     problem: str
 
 
@@ -106,8 +109,8 @@ class Report:
     recompiles: list[Recompile] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     kernels: list[KernelUse] = field(default_factory=list)
-    costs: dict[str, Cost] = field(default_factory=dict)  # "compiled", "eager" and "memory floor"
-    compilations: dict[str, Compilation] = field(default_factory=dict)  # "ours", and "stock" on request
+    costs: dict[str, Cost] = field(default_factory=dict)  # The keys are "compiled", "eager", "memory floor".
+    compilations: dict[str, Compilation] = field(default_factory=dict)  # The keys are "ours" and "stock".
     mismatch: Mismatch | None = None
 
     @property
@@ -125,22 +128,20 @@ class Report:
         if self.mismatch:
             return f"differs from eager at step {self.mismatch.step}"
         if self.breaks:
-            first = ", the first" * (len(self.breaks) > 1) + at(self.breaks[0])
-            return f"runs eagerly: {count_of(len(self.breaks), 'graph break')}{first}"
+            first = ", the first" if len(self.breaks) > 1 else ""
+            return f"runs eagerly: {count_of(len(self.breaks), 'graph break')}{first}{at(self.breaks[0])}"
         for recompile in self.recompiles:
             if not recompile.settles:
                 return f"keeps recompiling on {recompile.value}{at(recompile)}"
         if self.fallbacks:
             eager = {name for fallback in self.fallbacks for name in fallback.parameters}
-            extent = "partly " * all(fallback.is_partial for fallback in self.fallbacks)
+            extent = "partly " if all(fallback.is_partial for fallback in self.fallbacks) else ""
             share = f"{len(eager)} of {self.with_gradients} parameters"
             return f"runs {share} {extent}eagerly: {self.fallbacks[0].detail}{at(self.fallbacks[0])}"
         ours, floor = self.costs["compiled"], self.costs.get("memory floor", Cost())
-        speed = (
-            f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
-            if ours.seconds and floor.seconds
-            else ""
-        )
+        speed = ""
+        if ours.seconds and floor.seconds:
+            speed = f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
         launches = count_of(ours.launches or 0, "launch", "launches")
         return f"compiles cleanly: {launches} for {count_of(self.with_gradients, 'parameter')}{speed}"
 
@@ -165,7 +166,7 @@ class Report:
 
         return fragment_of([self])
 
-    def __rich__(self) -> Any:
+    def __rich__(self) -> "RenderableType":
         from .terminal import renderable_of
 
         return renderable_of(self)

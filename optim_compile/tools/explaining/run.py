@@ -49,7 +49,7 @@ def _names_of(optimizer: Optimizer) -> list[str]:
 
 
 @contextmanager
-def _apart_from_the_user(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
+def _isolated(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
     """The replicas' prints, warnings, random numbers and graphs must not reach the user's run."""
     with (
         recording_fallbacks() as caught,
@@ -200,7 +200,7 @@ def examine(
     report = Report(
         type(optimizer).__name__, len(params), sum(p.numel() for p in sized), active, steps, setup
     )
-    with _apart_from_the_user(params[0].device) as warned:
+    with _isolated(params[0].device) as warned:
         replicator = Replicator(optimizer, schedule)
         explainer = _Explainer(replicator, report)
         if explainer.train():

@@ -69,13 +69,12 @@ def _block(block: Note | Table | Stages | Code | str) -> RenderableType:
 
 def renderable_of(report: Report) -> RenderableType:
     verdict = _text(report.verdict, "bold red" if report.faults else "bold green")
-    verdict.no_wrap, verdict.overflow = True, "ignore"  # one line, for grep and for a click on its path
+    # The verdict stays on one line, so that grep finds it and its path can be clicked.
+    verdict.no_wrap, verdict.overflow = True, "ignore"
     parts: list[RenderableType] = [verdict, _text(summary_of(report), "dim")]
     for heading, blocks in sections_of(report):
-        parts += [
-            _text(f"\n{heading}", "bold"),
-            *(Padding(_block(b), (0, 0, 0, 2), expand=False) for b in blocks),
-        ]
+        parts.append(_text(f"\n{heading}", "bold"))
+        parts += [Padding(_block(block), (0, 0, 0, 2), expand=False) for block in blocks]
     return Group(*parts)
 
 

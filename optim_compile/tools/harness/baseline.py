@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-Sample = list[list[float]]  # each parameter, flattened
+Sample = list[list[float]]  # It holds each parameter, flattened.
 
 _DECAY = {"weight_decay": 1e-2}
 BASELINES: dict[str, tuple[str, dict[str, Any]]] = {

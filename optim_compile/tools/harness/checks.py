@@ -19,7 +19,7 @@ from .. import stock_inductor_adapter
 from .configs import Config
 from .counts import Count
 from .parity import Outcome, differences, outcome_of
-from .problem import STEPS, MakeOptimizer, Problem
+from .problem import STEPS, MakeOptimizer, ToyProblem
 from .trial import Trial, recording_fallbacks
 
 # A traced step needs a graph to create its state, one to use it, and more to learn which numbers vary.
@@ -61,7 +61,7 @@ def _eagerly(make: MakeOptimizer) -> MakeOptimizer:
 class References:
     """Eager runs, made once for all back ends. They run on the CPU."""
 
-    def __init__(self, makers: dict[str, MakeOptimizer], problem: Problem) -> None:
+    def __init__(self, makers: dict[str, MakeOptimizer], problem: ToyProblem) -> None:
         self._makers = {label: _eagerly(make) for label, make in makers.items()}
         self._problem = replace(problem, device="cpu")
 
@@ -74,7 +74,7 @@ class References:
         return differences(outcome, *self._outcomes, self._problem.dtype)
 
 
-def compiled_trial(make: MakeOptimizer, problem: Problem, backend: str) -> Trial:
+def compiled_trial(make: MakeOptimizer, problem: ToyProblem, backend: str) -> Trial:
     chosen = cast(Literal["cpp", "triton"], backend)  # `compile` refuses any other.
     return problem.trial(lambda params: compile(make(params), backend=chosen))
 

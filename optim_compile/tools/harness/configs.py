@@ -1,4 +1,4 @@
-"""The one table of configs: each optimizer with each of its options, and the inputs that it refuses."""
+"""The one table of configs: each optimizer with each of its options."""
 
 import inspect
 from collections.abc import Sequence
@@ -12,15 +12,17 @@ from optim_compile import optimizers
 from optim_compile.optimizers.base import RuleOptimizer
 from optim_compile.rules.options import OptionKeywords
 
-from .problem import Problem
+from .problem import ToyProblem
+
+Arguments = dict[str, Any]  # These are keywords for a constructor.
 
 _PROBLEMS = {
     # Torch never reads `al` back. Its older entries are what is left after cancellation.
-    "LBFGS": Problem(gradients="closure", scratch_keys=("al",)),
-    "Muon": Problem(shapes=((5, 3), (12, 20), (20, 12))),
-    "SparseAdam": Problem(gradients="sparse"),
+    "LBFGS": ToyProblem(gradients="closure", scratch_keys=("al",)),
+    "Muon": ToyProblem(shapes=((5, 3), (12, 20), (20, 12))),
+    "SparseAdam": ToyProblem(gradients="sparse"),
 }
-# One iteration has a launch count. Twenty stop where the data say, and amplify rounding past any tolerance.
+# With more iterations, the launches depend on the data, and rounding grows past any tolerance.
 _FIXED = {"LBFGS": {"max_iter": 1}}
 
 
@@ -32,7 +34,7 @@ class AsTensor:
     shape: tuple[int, ...] = ()
 
 
-def _realized(value: Any, device: str, dtype: torch.dtype) -> Any:
+def _realized(value: object, device: str, dtype: torch.dtype) -> object:
     if isinstance(value, tuple):
         return tuple(_realized(item, device, dtype) for item in value)
     if isinstance(value, AsTensor):
@@ -42,7 +44,7 @@ def _realized(value: Any, device: str, dtype: torch.dtype) -> Any:
     return value
 
 
-def _label(key: str, value: Any) -> str:
+def _label(key: str, value: object) -> str:
     first = value[0] if isinstance(value, tuple) else value
     if isinstance(first, AsTensor):
         return f"tensor_{key}"
@@ -52,12 +54,12 @@ def _label(key: str, value: Any) -> str:
 @dataclass(frozen=True)
 class Config:
     cls: type[Optimizer]
-    options: dict[str, Any] = field(default_factory=dict)
-    fixed: dict[str, Any] = field(default_factory=dict)  # arguments that are no part of the name
+    options: Arguments = field(default_factory=dict)
+    fixed: Arguments = field(default_factory=dict)  # These are no part of the name.
 
     @property
     def name(self) -> str:
-        """The class and the options that are set, without their values, so that it stays put."""
+        """The class and the options that are set, without values, so that a new value keeps its table row."""
         return "-".join([self.cls.__name__.lower(), *(_label(k, v) for k, v in self.options.items())])
 
     @property
@@ -68,10 +70,10 @@ class Config:
         return getattr(torch.optim, self.cls.__name__, None) if is_known and not has_options else None
 
     @property
-    def problem(self) -> Problem:
-        return _PROBLEMS.get(self.stock.__name__ if self.stock else "", Problem())
+    def problem(self) -> ToyProblem:
+        return _PROBLEMS.get(self.stock.__name__ if self.stock else "", ToyProblem())
 
-    def arguments(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    def arguments(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Arguments:
         return {key: _realized(value, device, dtype) for key, value in (self.fixed | self.options).items()}
 
     def is_supported(self) -> bool:
@@ -85,28 +87,21 @@ class Config:
         return self.cls([torch.nn.Parameter(torch.zeros(2, 2))], **self.arguments())
 
 
-@dataclass(frozen=True)
-class Invalid:
-    config: Config
-    error: type[Exception]
-    message: str
-
-
-_DECAY: dict[str, Any] = {"weight_decay": 0.1}
-_STRONG_DECAY: dict[str, Any] = {"weight_decay": 0.9}
-_DECOUPLED: dict[str, Any] = {"decoupled_weight_decay": True}
-_MAXIMIZE: dict[str, Any] = {"maximize": True}
-_CAPTURABLE: dict[str, Any] = {"capturable": True}
-_AMSGRAD: dict[str, Any] = {"amsgrad": True}
-_CENTERED: dict[str, Any] = {"centered": True}
-_MOMENTUM: dict[str, Any] = {"momentum": 0.9}
-_MOMENTUM_DECAY: dict[str, Any] = {"momentum_decay": 6e-3}
-_BETAS: dict[str, Any] = {"betas": (0.8, 0.9)}
-_EPS: dict[str, Any] = {"eps": 1e-3}
-_CLIP: dict[str, Any] = {"max_grad_norm": 1.0}
-_TENSOR_LR: dict[str, Any] = {"lr": AsTensor(1e-3)}
-_TENSOR_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9), AsTensor(0.99))}
-_SHAPED_BETAS: dict[str, Any] = {"betas": (AsTensor(0.9, (1, 1, 1)), AsTensor(0.99, (1, 1)))}
+_DECAY: Arguments = {"weight_decay": 0.1}
+_STRONG_DECAY: Arguments = {"weight_decay": 0.9}
+_DECOUPLED: Arguments = {"decoupled_weight_decay": True}
+_MAXIMIZE: Arguments = {"maximize": True}
+_CAPTURABLE: Arguments = {"capturable": True}
+_AMSGRAD: Arguments = {"amsgrad": True}
+_CENTERED: Arguments = {"centered": True}
+_MOMENTUM: Arguments = {"momentum": 0.9}
+_MOMENTUM_DECAY: Arguments = {"momentum_decay": 6e-3}
+_BETAS: Arguments = {"betas": (0.8, 0.9)}
+_EPS: Arguments = {"eps": 1e-3}
+_CLIP: Arguments = {"max_grad_norm": 1.0}
+_TENSOR_LR: Arguments = {"lr": AsTensor(1e-3)}
+_TENSOR_BETAS: Arguments = {"betas": (AsTensor(0.9), AsTensor(0.99))}
+_SHAPED_BETAS: Arguments = {"betas": (AsTensor(0.9, (1, 1, 1)), AsTensor(0.99, (1, 1)))}
 
 _ADAM = [
     {"lr": 0.01},
@@ -120,8 +115,8 @@ _ADAM = [
     _TENSOR_LR | _SHAPED_BETAS | _AMSGRAD | _CAPTURABLE,
 ]
 
-# Besides the common ones, which `configs_for` adds.
-_OPTIONS: dict[str, list[dict[str, Any]]] = {
+# `configs_for` adds the common options to these.
+_OPTIONS: dict[str, list[Arguments]] = {
     "Adadelta": [
         {"lr": 0.01},
         _EPS,
@@ -229,11 +224,11 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
     "SparseAdam": [{"lr": 0.01}, _BETAS],
 }
 
-_COMMON: tuple[dict[str, Any], ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
+_COMMON: tuple[Arguments, ...] = ({}, _DECAY, _MAXIMIZE, _DECAY | _MAXIMIZE, _CAPTURABLE)
 
 
 def configs_for(
-    cls: type[Optimizer], specific: Sequence[dict[str, Any]] = (), fixed: dict[str, Any] | None = None
+    cls: type[Optimizer], specific: Sequence[Arguments] = (), fixed: Arguments | None = None
 ) -> list[Config]:
     """Each common option that the class takes, and `specific`, which wins where two share a name."""
     takes = inspect.signature(cls.__init__).parameters.keys()
@@ -248,58 +243,4 @@ CONFIGS = [
     config
     for name, options in _OPTIONS.items()
     for config in configs_for(getattr(optimizers, name), options, _FIXED.get(name))
-]
-
-_NEGATIVE = {
-    "lr": "Invalid learning rate",
-    "eps": "Invalid epsilon value",
-    **{
-        key: f"Invalid {key} value"
-        for key in (
-            "weight_decay",
-            "momentum",
-            "momentum_decay",
-            "lr_decay",
-            "initial_accumulator_value",
-            "rho",
-        )
-    },
-}
-_INVALID_FOR_ALL: list[tuple[dict[str, Any], type[Exception], str]] = [
-    *(({key: -0.5}, ValueError, f"{message}: -0.5") for key, message in _NEGATIVE.items()),
-    ({"lr": AsTensor(1e-3, (2,))}, ValueError, "Tensor lr must be 1-element"),
-    ({"betas": (1.0, 0.0)}, ValueError, "Invalid beta parameter at index 0: 1.0"),
-    ({"betas": (0.0, 1.0)}, ValueError, "Invalid beta parameter at index 1: 1.0"),
-    ({"rho": 1.1}, ValueError, "Invalid rho value: 1.1"),
-    ({"etas": (1.0, 0.5)}, ValueError, "Invalid eta values: 1.0, 0.5"),
-    ({"nesterov": True}, ValueError, "Nesterov momentum requires a momentum and zero dampening"),
-    ({"nesterov": True, "momentum": 0.9, "dampening": 0.1}, ValueError, "Nesterov momentum requires"),
-    ({"fused": True, "differentiable": True}, RuntimeError, "`fused` does not support `differentiable`"),
-    ({"fused": True, "foreach": True}, RuntimeError, "`fused` and `foreach` cannot be `True` together"),
-]
-
-INVALID = [
-    *(
-        Invalid(Config(cls, options), error, message)
-        for cls in (getattr(optimizers, name) for name in _OPTIONS if name not in ("Adafactor", "Muon"))
-        for options, error, message in _INVALID_FOR_ALL
-        if options.keys() <= inspect.signature(cls.__init__).parameters.keys()
-    ),
-    *(
-        Invalid(Config(cls, {"betas": betas}), ValueError, "betas must be either both floats or both Tensors")
-        for cls in (optimizers.Adam, optimizers.AdamW)
-        for betas in ((0.9, AsTensor(0.99)), (AsTensor(0.9), 0.99))
-    ),
-    *(
-        Invalid(Config(optimizers.Adafactor, {key: value}), ValueError, message)
-        for key, value, message in (
-            ("lr", -0.5, "Learning rate should be >= 0 but is: -0.5"),
-            ("beta2_decay", 0.5, "beta2_decay should be <= 0 but is: 0.5"),
-            ("eps", (-0.5, 0), "epsilon1 should be >= 0 but is: -0.5"),
-            ("eps", (None, -0.5), "epsilon2 should be >= 0 but is: -0.5"),
-            ("d", 0.5, "Clipping threshold d should be >= 1 but is: 0.5"),
-            ("weight_decay", -0.5, "weight_decay should be >= 0 but is: -0.5"),
-        )
-    ),
-    Invalid(Config(optimizers.RMSprop, {"alpha": -0.5}), ValueError, "Invalid alpha value: -0.5"),
 ]

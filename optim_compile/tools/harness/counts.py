@@ -4,13 +4,13 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 BACKENDS = ("cpp", "triton")
-EAGER = "eager"  # no generated kernel ran; the number of ATen ops is torch's affair
+# This stands for a step without a generated kernel, whose ATen ops vary with the version of torch.
+EAGER = "eager"
 
 Count = int | str
-Table = dict[str, dict[str, Count]]
+CountTable = dict[str, dict[str, Count]]
 
 SHIPPED = Path(__file__).parents[2] / "kernel_counts.json"
 
@@ -19,8 +19,8 @@ class TableError(ValueError):
     """A table that cannot be read or written."""
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
             raise ValueError(f"{key!r} appears twice")
@@ -28,7 +28,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _validate(table: Any) -> None:
+def _validate(table: object) -> None:
     if not isinstance(table, dict):
         raise ValueError("expected an object with a row for each config")
     for name, row in table.items():
@@ -45,7 +45,7 @@ def _validate(table: Any) -> None:
                 )
 
 
-def read(path: Path) -> Table:
+def read(path: Path) -> CountTable:
     """A file that does not exist yet is an empty table."""
     try:
         table = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
@@ -57,9 +57,9 @@ def read(path: Path) -> Table:
     return table
 
 
-def write(path: Path, table: Table) -> None:
+def write(path: Path, table: CountTable) -> None:
     rows = (f"  {json.dumps(name)}: {json.dumps(row, sort_keys=True)}" for name, row in sorted(table.items()))
-    path = path.resolve()  # through a link, not over it
+    path = path.resolve()  # A symbolic link must stay one.
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
@@ -71,7 +71,7 @@ def write(path: Path, table: Table) -> None:
         raise TableError(f"cannot write {path}: {error.strerror}") from error
 
 
-def mismatch(table: Table, name: str, backend: str, actual: Count) -> str | None:
+def mismatch(table: CountTable, name: str, backend: str, actual: Count) -> str | None:
     expected = table.get(name, {}).get(backend)
     if expected is None:
         return f"missing row: no expected launches, actual {actual}"

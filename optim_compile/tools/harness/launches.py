@@ -7,43 +7,31 @@ from typing import Any
 
 from torch import distributed
 from torch.autograd import profiler, profiler_legacy
+from torch.autograd.profiler_util import FunctionEvent
 
 from optim_compile.runtime.backend import COMPILE_RANGE, LAUNCH_RANGES, UPLOAD_RANGE
 
 from .counts import EAGER, Count
 
-CLOSURE_RANGE = "optim_compile::closure"  # the model's work, not the optimizer's
+CLOSURE_RANGE = "optim_compile::closure"  # This marks the model's work, which is not counted.
 _BACKEND_OF = {name: backend for backend, name in LAUNCH_RANGES.items()}
 
 # These allocate or describe memory, or read one number on the host; no kernel runs.
-_FREE_OPS = {
-    f"aten::{name}"
-    for name in (
-        *("empty", "empty_like", "empty_strided", "new_empty", "lift_fresh", "detach", "detach_", "alias"),
-        *(
-            "view",
-            "view_as_real",
-            "view_as_complex",
-            "as_strided",
-            "select",
-            "slice",
-            "expand",
-            "t",
-            "transpose",
-        ),
-        *("squeeze", "unsqueeze", "permute", "resolve_conj", "resolve_neg", "result_type", "set_"),
-        *("mT", "unbind", "split", "split_with_sizes"),
-        *("item", "_local_scalar_dense", "is_nonzero", "_indices", "_values"),
-    )
-}
+_FREE_OP_NAMES = """
+    empty empty_like empty_strided new_empty lift_fresh detach detach_ alias set_ result_type
+    view view_as_real view_as_complex as_strided select slice expand squeeze unsqueeze unbind
+    split split_with_sizes t mT transpose permute resolve_conj resolve_neg _indices _values
+    item _local_scalar_dense is_nonzero
+"""
+_FREE_OPS = {f"aten::{name}" for name in _FREE_OP_NAMES.split()}
 # These are free only if they call nothing that is not.
 _MAYBE_FREE_OPS = {"aten::to", "aten::reshape", "aten::contiguous", "aten::flatten"}
 
 
 @dataclass
 class Launches:
-    kernels: int = 0  # generated ones
-    aten: list[str] = field(default_factory=list)  # ops that torch ran itself
+    kernels: int = 0  # These are the generated ones.
+    aten: list[str] = field(default_factory=list)  # Torch ran these ops itself.
     backends: set[str] = field(default_factory=set)
 
     @property
@@ -52,11 +40,11 @@ class Launches:
 
     @property
     def count(self) -> Count:
-        """As a table of launch counts holds it."""
+        """The value that a table of launch counts holds."""
         return self.total if self.kernels else EAGER
 
 
-def _tally(event: Any, launches: Launches) -> None:
+def _count_event(event: FunctionEvent, launches: Launches) -> None:
     if event.name in _BACKEND_OF:
         launches.kernels += 1
         launches.backends.add(_BACKEND_OF[event.name])
@@ -66,7 +54,7 @@ def _tally(event: Any, launches: Launches) -> None:
         launches.aten.append(event.name)
     else:
         for child in event.cpu_children:
-            _tally(child, launches)
+            _count_event(child, launches)
 
 
 @contextmanager
@@ -80,4 +68,4 @@ def count_launches() -> Iterator[Launches]:
         yield launches
     for event in profile.function_events:
         if event.cpu_parent is None:
-            _tally(event, launches)
+            _count_event(event, launches)

@@ -20,7 +20,7 @@ STEPS = 7
 
 
 @dataclass(frozen=True)
-class Problem:
+class ToyProblem:
     # The last shape is more than one Triton block, and not a whole number of vectors.
     shapes: Sequence[Sequence[int]] = ((5, 3), (7,), (2, 3, 4), (50, 43))
     gradients: Literal["dense", "sparse", "closure"] = "dense"

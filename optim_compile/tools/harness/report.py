@@ -16,24 +16,23 @@ from .checks import CheckResult
 
 def print_table(results: Sequence[CheckResult], console: Console) -> None:
     if not console.is_terminal:
-        console.width = 200  # a log has no right edge, and a folded name cannot be searched for
+        console.width = 200  # In a log, a name that is folded cannot be searched for.
     table = Table(box=None)
     table.add_column("config", overflow="fold")
     for header in ("back end", "parity", "breaks", "recompiles", "launches", "expected"):
         table.add_column(header, justify="right")
     for result in results:
         parity = {True: "ok", False: "FAILED", None: None}[result.parity]
-        cells = (result.config, result.backend, parity, result.graph_breaks, result.recompiles)
-        texts = (
-            Text("-" if cell is None else str(cell)) for cell in (*cells, result.launches, result.expected)
-        )
+        counts = (result.graph_breaks, result.recompiles, result.launches, result.expected)
+        cells = (result.config, result.backend, parity, *counts)
+        texts = (Text("-" if cell is None else str(cell)) for cell in cells)
         table.add_row(*texts, style="red" if result.problems else None)
     console.print(table)
-    for result in results:
-        for problem in result.problems + result.fallbacks if result.problems else ():
+    failed = [result for result in results if result.problems]
+    for result in failed:
+        for problem in result.problems + result.fallbacks:
             console.print(Text(f"{result.config} [{result.backend}]: {problem}", "red"), soft_wrap=True)
-    failed = sum(bool(result.problems) for result in results)
-    console.print(f"{len(results) - failed} passed, {failed} failed", highlight=False)
+    console.print(f"{len(results) - len(failed)} passed, {len(failed)} failed", highlight=False)
 
 
 def as_json(results: Sequence[CheckResult]) -> str:
@@ -43,7 +42,7 @@ def as_json(results: Sequence[CheckResult]) -> str:
 
 
 def _xml_safe(text: str) -> str:
-    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text)  # XML has no escape for these
+    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text)  # XML has no escape for these.
 
 
 def as_junit(results: Sequence[CheckResult]) -> str:

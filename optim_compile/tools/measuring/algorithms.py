@@ -1,6 +1,7 @@
 """The ways to take one optimizer's step: ours, torch's, and a peer's."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,11 +21,11 @@ from .recipes import MAX_NORM, by_hand, keywords_of
 from .workloads import Builder, Params
 
 
-def _takes(cls: type, keyword: str) -> bool:
+def _takes(cls: Callable[..., Optimizer], keyword: str) -> bool:
     return keyword in inspect.signature(cls).parameters
 
 
-def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
+def _selecting(cls: Callable[..., Optimizer], way: str) -> dict[str, bool] | None:
     """The keywords that make `cls` step this way, or None if it cannot."""
     if way in ("foreach", "fused"):
         return {way: True} if _takes(cls, way) else None
@@ -33,11 +34,11 @@ def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
 
 @dataclass(frozen=True)
 class Algorithm:
-    """An algorithm, with our class for it and the class that ours is held against. Either may be None."""
+    """An algorithm, with our class for it and the class that ours is held against. One may be None."""
 
     name: str
-    ours: Any
-    stock: Any
+    ours: type[Optimizer] | None
+    stock: type[Optimizer] | None
     arguments: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -48,12 +49,18 @@ class Algorithm:
         return cls(name, getattr(optimizers, name), stock, arguments)
 
     @classmethod
-    def of_class(cls, found: type, arguments: dict[str, Any]) -> "Algorithm":
+    def of_class(cls, found: type[Optimizer], arguments: dict[str, Any]) -> "Algorithm":
         name = found.__name__
         if name in optimizers.__all__ and found in (getattr(optimizers, name), vars(torch.optim).get(name)):
             return cls.named(name, arguments)
         ours, stock = (found, None) if issubclass(found, SteppedOptimizer) else (None, found)
         return cls(f"{found.__module__}:{name}", ours, stock, arguments)
+
+    @property
+    def main_class(self) -> type[Optimizer]:
+        found = self.ours or self.stock
+        assert found is not None
+        return found
 
     @property
     def library(self) -> str:
@@ -65,8 +72,8 @@ class Algorithm:
 
     def why_inapplicable(self, cell: Cell) -> str | None:
         """Why this cell makes no sense, if it does not."""
-        rule, is_sparse = compiling.rule_of(self.ours or self.stock), cell.params in EMBEDDINGS
-        if issubclass(self.ours or self.stock, (optimizers.LBFGS, torch.optim.LBFGS)):
+        rule, is_sparse = compiling.rule_of(self.main_class), cell.params in EMBEDDINGS
+        if issubclass(self.main_class, (optimizers.LBFGS, torch.optim.LBFGS)):
             return "its step needs a closure, and its time depends on that closure and on its history"
         if rule and rule.sparse == "only" and not is_sparse:
             return f"it needs sparse gradients, as in --params {next(iter(EMBEDDINGS))}"
@@ -95,10 +102,11 @@ class Algorithm:
         arguments, options = dict(self.arguments), set(cell.options)
         if self.ours is optimizers.SGD and cell.params not in EMBEDDINGS:
             arguments.setdefault("momentum", 0.9)
-        if "clip" in options and _takes(self.ours or self.stock, "max_grad_norm"):  # it clips by itself
+        if "clip" in options and _takes(self.main_class, "max_grad_norm"):  # The class clips by itself.
             options.remove("clip")
             arguments.setdefault("max_grad_norm", MAX_NORM)
 
+        cls: Callable[..., Optimizer] | None
         way = path.removeprefix("torch-")
         if path == "heavyball":
             cls = import_module("heavyball").AdamW if self.ours is optimizers.AdamW else None

@@ -1,4 +1,4 @@
-"""The axes of a benchmark, and the paths that compete in each of its cells. It imports no torch."""
+"""The axes of a benchmark, and the paths that are timed in each of its cells. It imports no torch."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Cell(NamedTuple):
     dtype: str = "float32"
     threads: int = 1
     layout: str = "contiguous"
-    option: str = NO_OPTION  # or several, joined by "+"
+    option: str = NO_OPTION  # Several are joined by "+".
 
     @property
     def options(self) -> list[str]:
@@ -39,7 +39,7 @@ class Cell(NamedTuple):
             self.optimizer,
             self.params,
             self.dtype,
-            f"{self.threads} thread{'s' * (self.threads > 1)}",
+            "1 thread" if self.threads == 1 else f"{self.threads} threads",
             "" if self.layout == LAYOUTS[0] else self.layout,
             "" if self.option == NO_OPTION else self.option,
         ]

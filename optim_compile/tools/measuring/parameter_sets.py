@@ -23,17 +23,9 @@ def _rl_policy() -> Shapes:
 def _mobilenet_v3_small() -> Shapes:
     yield from _normalised_convolution(3, 16, 3)
     inputs = 16
-    for size, expanded, squeezed, outputs in (
-        *(
-            (3, 16, 8, 16),
-            (3, 72, 0, 24),
-            (3, 88, 0, 24),
-            (5, 96, 24, 40),
-            (5, 240, 64, 40),
-            (5, 240, 64, 40),
-        ),
-        *((5, 120, 32, 48), (5, 144, 40, 48), (5, 288, 72, 96), (5, 576, 144, 96), (5, 576, 144, 96)),
-    ):
+    early = [(3, 16, 8, 16), (3, 72, 0, 24), (3, 88, 0, 24), (5, 96, 24, 40), *[(5, 240, 64, 40)] * 2]
+    late = [(5, 120, 32, 48), (5, 144, 40, 48), (5, 288, 72, 96), *[(5, 576, 144, 96)] * 2]
+    for size, expanded, squeezed, outputs in early + late:
         if expanded != inputs:
             yield from _normalised_convolution(inputs, expanded, 1)
         yield from _normalised_convolution(1, expanded, size)
@@ -113,7 +105,7 @@ CHANGING_SETS: dict[str, Callable[[], Shapes]] = {
     "unfreezing": _mobilenet_v3_small,
     "sweep": _rl_policy,
 }
-# Tables with a sparse gradient: rows, width, and lookups in a step.
+# Each table with a sparse gradient has its rows, its width, and the lookups in a step.
 EMBEDDINGS = {
     "sparse-small": (1000, 16, 64),
     "sparse-gpt2": (50257, 768, 8192),

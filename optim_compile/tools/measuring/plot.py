@@ -1,5 +1,6 @@
 """A benchmark as a chart: every path's time for a few cells, or our speed-ups for many."""
 
+import math
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -32,9 +33,8 @@ def _titles(results: list[CellResult]) -> tuple[str, list[str]]:
     words = [[_SET_TITLES.get(word, word) for word in result.cell.words] for result in results]
     varies = [len(set(column)) > 1 for column in zip(*words)]
     shared = ", ".join(word for word, differs in zip(words[0], varies) if word and not differs)
-    return shared, [
-        ", ".join(word for word, differs in zip(own, varies) if word and differs) for own in words
-    ]
+    titles = [", ".join(word for word, differs in zip(own, varies) if word and differs) for own in words]
+    return shared, titles
 
 
 def _draw_times(axes: Axes, result: CellResult, paths: list[str]) -> None:
@@ -59,8 +59,8 @@ def _panels(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
     paths = [path for path in order if any(path in result.seconds for result in results)]
     library = " / ".join(dict.fromkeys(result.library for result in results))
     labels = [_our_label(p) if p in OUR_PATHS else p.replace("torch-", f"{library} ") for p in paths]
-    rows = -(-len(results) // _PANELS_IN_A_ROW)
-    columns = -(-len(results) // rows)
+    rows = math.ceil(len(results) / _PANELS_IN_A_ROW)
+    columns = math.ceil(len(results) / rows)
     size = max(1.6 + 1.8 * columns, 7.5), 0.8 + rows * (0.35 + 0.25 * len(paths))
     figure = Figure(figsize=size, layout="constrained")
     for index, (result, title) in enumerate(zip(results, titles)):
@@ -68,10 +68,8 @@ def _panels(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
         _draw_times(axes, result, paths)
         axes.set_yticks(range(len(paths)), labels if index % columns == 0 else [""] * len(paths))
         axes.set_title(title, loc="left", fontsize=9, fontweight="bold", wrap=True)
-    return (
-        figure,
-        "Milliseconds a step. In brackets, the speed-up over the best counterpart. Dotted: the memory floor.",
-    )
+    legend = "In brackets, the speed-up over the best counterpart. Dotted: the memory floor."
+    return figure, f"Milliseconds a step. {legend}"
 
 
 def _speedups(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:

@@ -16,7 +16,7 @@ class Ratio(NamedTuple):
 
     @property
     def excess(self) -> float:
-        """Its time over the most that it may take."""
+        """The path's time as a share of the most that it may take."""
         return 1 / self.speedup / (EAGER_SLACK if self.path in EAGER_PATHS else KERNEL_SLACK)
 
     @property
@@ -28,10 +28,10 @@ class Ratio(NamedTuple):
 class CellResult:
     cell: Cell
     seconds: dict[str, float] = field(default_factory=dict)
-    library: str = "torch"  # whose class the `torch-` paths ran
+    library: str = "torch"  # The `torch-` paths ran this library's class.
     bytes_moved: int = 0
     notes: list[str] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # paths that were not timed, and why
+    failures: dict[str, str] = field(default_factory=dict)  # It says why a path was not timed.
     inapplicable: str | None = None
 
     def label(self, path: str) -> str:
@@ -55,7 +55,7 @@ class CellResult:
     def bandwidth(self, path: str) -> float:
         return self.bytes_moved / self.seconds[path]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         ratios = {
             ratio.path: {"against": ratio.against, "speedup": ratio.speedup, "behind": ratio.is_behind}
             for ratio in self.ratios
@@ -78,7 +78,7 @@ class CellResult:
 class Run:
     torch_version: str
     hardware: str
-    copy_bandwidth: float | None = None  # bytes a second, on a card
+    copy_bandwidth: float | None = None  # It is in bytes a second, and measured only on a card.
     results: list[CellResult] = field(default_factory=list)
 
     def worst_first(self) -> list[tuple[CellResult, Ratio]]:

@@ -31,7 +31,7 @@ def print_result(result: CellResult, run: Run, console: Console, prefix: str = "
     on_a_card = ["GB/s", "of a copy"] if run.copy_bandwidth and result.bytes_moved else []
     table = _table(["path", "against"], ["ms", "speed-up", "over floor", *on_a_card])
     for path, seconds in result.seconds.items():
-        ratio, over_floor = result.ratio(path), path != FLOOR and result.over_floor(path)
+        ratio, over_floor = result.ratio(path), None if path == FLOOR else result.over_floor(path)
         row = [
             result.label(path),
             result.label(ratio.against) if ratio else "",
@@ -60,7 +60,7 @@ def print_worst(run: Run, console: Console) -> None:
     table = _table(["worst cells", "path", "against"], ["speed-up", ""])
     for result, ratio in pairs[: max(behind, _WORST_SHOWN)]:
         row = result.cell.title, ratio.path, result.label(ratio.against), f"{ratio.speedup:.2f}x"
-        table.add_row(*row, "BEHIND" * ratio.is_behind, style="red" if ratio.is_behind else None)
+        table.add_row(*row, "BEHIND" if ratio.is_behind else "", style="red" if ratio.is_behind else None)
     console.print(table)
     limits = f"{KERNEL_SLACK - 1:.0%} behind ({EAGER_SLACK - 1:.0%} for eager paths)"
     console.print(Text(f"\n{behind} of {len(pairs)} ratios are more than {limits}."))
