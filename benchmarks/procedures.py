@@ -1,38 +1,22 @@
-"""Time of a Muon step and of an L-BFGS iteration on the CPU: ours and torch's, interleaved in one run."""
+"""Time of an L-BFGS iteration on the CPU: ours and torch's, interleaved in one run."""
 
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.tools.measuring.parameter_sets import shapes_of
-from optim_compile.tools.measuring.timing import Timer, interleaved_medians, seconds_of
+from optim_compile.tools.measuring.timing import Timer, interleaved_medians
 
-TRANSFORMER = shapes_of("matrices")
 # A vector of GPT-2 takes half a gigabyte, and an optimizer holds about a dozen besides its history.
 HISTORIES = [("rl", 10), ("rl", 100), ("mobilenet", 20), ("resnet50", 10), ("gpt2", 2)]
 ITERATIONS = 4
-
-
-def steps_of(name: str) -> dict[str, Callable[..., Callable[..., object]]]:
-    stock, ours = getattr(torch.optim, name), getattr(oc, name)
-    return {
-        "torch eager": lambda *args, **options: stock(*args, **options).step,
-        "torch compiled": lambda *args, **options: torch.compile(stock(*args, **options).step),
-        "our eager": lambda *args, **options: ours(*args, **options).step,
-        "our fused": lambda *args, **options: ours(*args, fused=True, **options).step,
-    }
-
-
-def muon_timer(make_step: Callable[..., Callable[..., object]]) -> Timer:
-    params = [Parameter(torch.randn(shape)) for shape in TRANSFORMER]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    step = make_step(params)
-    return lambda: [seconds_of(step, params[0].device) for _ in range(4)][1:]
+# Dynamo leaves torch's LBFGS eager on purpose, so it has no compiled path.
+PATHS = {"torch eager": torch.optim.LBFGS, "our eager": oc.LBFGS, "our fused": partial(oc.LBFGS, fused=True)}
 
 
 class Quadratic:
@@ -63,20 +47,20 @@ class Quadratic:
 
 
 def lbfgs_timer(
-    make_step: Callable[..., Callable[..., object]], objective: Quadratic, history: int, search: str
+    make: Callable[..., torch.optim.LBFGS], objective: Quadratic, history: int, search: str
 ) -> Timer:
     """Each turn makes its optimizer anew and fills the history, since two would not fit in memory."""
 
     def turn() -> list[float]:
         objective.reset()
         line_search_fn = None if search == "none" else search
-        step = make_step(
+        step = make(
             objective.params,
             max_iter=ITERATIONS,
             max_eval=99,
             history_size=history,
             line_search_fn=line_search_fn,
-        )
+        ).step
         for _ in range((history + 2) // ITERATIONS + 1):
             step(objective)
         samples: list[float] = []
@@ -89,39 +73,24 @@ def lbfgs_timer(
     return turn
 
 
-def report(title: str, timers: dict[str, Timer], labels: list[str], rounds: int) -> None:
-    times = interleaved_medians(timers, rounds)
-    best = min(value for label, value in times.items() if label.startswith("torch"))
-    cells = dict.fromkeys(labels, "")
-    for label, value in times.items():
-        cells[label] = f"{value * 1e3:.4g}" + (f" ({best / value:.2f}x)" if label.startswith("our") else "")
-    print(f"| {title} | {' | '.join(cells.values())} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    cases, paths = ["muon", *dict(HISTORIES)], list(steps_of("Muon"))
+    cases = list(dict(HISTORIES))
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--skip", nargs="+", choices=paths[1:], default=[])
+    parser.add_argument("--skip", nargs="+", choices=list(PATHS)[1:], default=[])
     parser.add_argument("--search", choices=["strong_wolfe", "none"], default="strong_wolfe")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    labels = [label for label in paths if label not in args.skip]
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, median ms (against torch's best)\n")
+    labels = [label for label in PATHS if label not in args.skip]
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, median ms (against torch)\n")
     print(f"| case | {' | '.join(labels)} |\n{'|---' * (len(labels) + 1)}|")
-    if "muon" in args.cases:
-        timers = {label: muon_timer(steps_of("Muon")[label]) for label in labels}
-        report(f"Muon, {len(TRANSFORMER)} matrices", timers, labels, args.rounds)
-    # Dynamo leaves torch's LBFGS eager on purpose.
-    uncompiled = [label for label in labels if label != "torch compiled"]
     for name, history in HISTORIES:
         if name in args.cases:
             objective = Quadratic(name)
-            timers = {
-                label: lbfgs_timer(steps_of("LBFGS")[label], objective, history, args.search)
-                for label in uncompiled
-            }
-            report(f"LBFGS, {name}, history {history}", timers, labels, args.rounds)
+            timers = {label: lbfgs_timer(PATHS[label], objective, history, args.search) for label in labels}
+            stock, *ours = interleaved_medians(timers, args.rounds).values()
+            cells = [f"{stock * 1e3:.4g}", *(f"{own * 1e3:.4g} ({stock / own:.2f}x)" for own in ours)]
+            print(f"| LBFGS, {name}, history {history} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

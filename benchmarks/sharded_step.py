@@ -4,24 +4,16 @@ torchrun --standalone --nproc-per-node=2 benchmarks/sharded_step.py
 """
 
 import os
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import optim_compile as oc
+from optim_compile.tools.measuring.recipes import by_hand, keywords_of
 from optim_compile.tools.measuring.timing import medians
 
 SHAPES = [(64, 64), (64,)] * 200
-
-
-def clipped(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
-        optimizer.step()
-
-    return step
 
 
 def main() -> None:
@@ -30,12 +22,9 @@ def main() -> None:
     for param in params:
         param.grad = distribute_tensor(torch.randn(param.shape), mesh, [Shard(0)])
     stock = {path: torch.optim.AdamW(params, **{path: True}) for path in ("foreach", "fused")}
-    for title, wrap, options in (
-        ("AdamW", lambda o: o.step, {}),
-        ("with clipping", clipped, {"max_grad_norm": 1.0}),
-    ):
-        steps = {f"torch {path}": wrap(optimizer) for path, optimizer in stock.items()}
-        ours = oc.compile(torch.optim.AdamW(params), strict=True, **options).step
+    for title, options in (("AdamW", []), ("with clipping", ["clip"])):
+        steps = {f"torch {path}": by_hand(own, options, foreach=True) for path, own in stock.items()}
+        ours = oc.compile(torch.optim.AdamW(params), strict=True, **keywords_of(options)).step
         # A block is one step, since all ranks must take the same number of them.
         times = medians(steps | {"ours": ours}, torch.device("cpu"), rounds=40, block_seconds=0)
         if dist.get_rank() == 0:

@@ -1,4 +1,4 @@
-"""Time of the options, and of the optimizers that reduce or are sparse: presets of `optim-compile bench`."""
+"""Presets of `optim-compile bench`: the options, Muon, and the optimizers that reduce or are sparse."""
 
 import argparse
 import sys
@@ -10,9 +10,11 @@ CASES = {
     "options": ["AdamW", "--option", "clip+ema", "clip+ema+bf16-state"],
     "Adafactor": ["Adafactor"],
     "Lamb": ["Lamb"],
+    "Muon": ["Muon"],
     "sparse": ["SparseAdam", "Adagrad", "SGD"],
 }
-STOCK_COMPILES = ("options", "Lamb")
+STOCK_COMPILES = ("options", "Lamb", "Muon")
+FIXED_SETS = {"Muon": ["matrices"], "sparse": list(EMBEDDINGS)}
 
 
 def main() -> int:
@@ -24,7 +26,7 @@ def main() -> int:
     args = parser.parse_args()
     status = 0
     for case in args.cases:
-        sets = EMBEDDINGS if case == "sparse" else args.sets
+        sets = FIXED_SETS.get(case, args.sets)
         paths = ["default"]
         if case in STOCK_COMPILES and not args.no_stock_compile:
             paths.append("torch-compiled")

@@ -50,6 +50,7 @@ def test_a_path_that_runs_no_kernel_is_not_timed(capsys, monkeypatch):
     ("words", "message"),
     [
         ("--params splatting --option ema", "cannot follow"),
+        ("--params unfreezing --option ema", "only those with a gradient"),
         ("--params splatting --layout misaligned", "no shared buffer"),
         ("--params experts --layout channels_last", "convolution"),
         ("Muon --params tiny", "only matrices"),

@@ -91,6 +91,8 @@ class Algorithm:
             return "each step has new gradients, which are in no shared buffer"
         if cell.params == "splatting" and "ema" in cell.options:
             return "torch's recipe for an average cannot follow parameters that are replaced"
+        if cell.params in ("experts-start", "experts", "unfreezing") and "ema" in cell.options:
+            return "torch's recipe would average every parameter, and ours only those with a gradient"
         if rule is None and {"bf16-state", "stochastic"}.intersection(cell.options):
             return "narrow state and stochastic rounding need an optimizer with a rule"
         if "stochastic" in cell.options and cell.dtype != "bfloat16":
