@@ -7,7 +7,8 @@ import torch
 
 from .tools.harness.checks import References, compiled_trial, device_for
 from .tools.harness.launches import Launches, count_launches
-from .tools.harness.trial import STEPS, MakeOptimizer, Problem
+from .tools.harness.parity import outcome_of
+from .tools.harness.problem import STEPS, MakeOptimizer, ToyProblem
 
 __all__ = ["Launches", "assert_parity", "count_launches"]
 
@@ -16,7 +17,7 @@ def assert_parity(
     make_optimizer: MakeOptimizer,
     *,
     reference: MakeOptimizer | None = None,
-    shapes: Sequence[Sequence[int]] = Problem.shapes,
+    shapes: Sequence[Sequence[int]] = ToyProblem.shapes,
     dtype: torch.dtype = torch.float32,
     backend: Literal["cpp", "triton"] = "cpp",
     require_kernel: bool = True,
@@ -26,12 +27,11 @@ def assert_parity(
     A step that falls back to eager would pass any comparison, so by default it fails.
     """
     __tracebackhide__ = True
-    problem = Problem(shapes, dtype=dtype, device=device_for(backend))
+    problem = ToyProblem(shapes, dtype=dtype, device=device_for(backend))
     makers = {"eager": make_optimizer} | ({"the reference": reference} if reference else {})
     trial = compiled_trial(make_optimizer, problem, backend).train(STEPS)
-    problems = References(makers, problem).differences(trial.outcome())
-    with trial.next_step() as step, count_launches() as launches:
-        step()
+    problems = References(makers, problem).differences(outcome_of(trial))
+    launches = trial.count_launches()
     if require_kernel and not launches.kernels:
         problems.append("no generated kernel ran, so the step was compared with itself")
     if problems:

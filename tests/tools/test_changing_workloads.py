@@ -7,9 +7,8 @@ import torch
 
 from optim_compile.step.stepper import Stepper
 from optim_compile.tools.cli import main
-from optim_compile.tools.measuring.changing import CHANGING_WORKLOADS, SettledExperts, Sweep
 from optim_compile.tools.measuring.parameter_sets import CHANGING_SETS
-from optim_compile.tools.measuring.workloads import workload_of
+from optim_compile.tools.measuring.workloads import CHANGING_WORKLOADS, SettledExperts, Sweep, workload_of
 
 
 def bench(capsys, words, status=0):
@@ -18,7 +17,7 @@ def bench(capsys, words, status=0):
 
 
 def started(name):
-    workload = CHANGING_WORKLOADS[name](workload_of(name))
+    workload = workload_of(name)
     return workload, torch.optim.Adam(workload.param_groups(0))
 
 
@@ -51,6 +50,7 @@ def test_a_path_that_runs_no_kernel_is_not_timed(capsys, monkeypatch):
     ("words", "message"),
     [
         ("--params splatting --option ema", "cannot follow"),
+        ("--params unfreezing --option ema", "only those with a gradient"),
         ("--params splatting --layout misaligned", "no shared buffer"),
         ("--params experts --layout channels_last", "convolution"),
         ("Muon --params tiny", "only matrices"),

@@ -3,7 +3,7 @@
 import argparse
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
@@ -19,7 +19,9 @@ from ..measuring.results import Run
 from .arguments import (
     DTYPES,
     STANDARD_OUTPUT,
+    T,
     UsageError,
+    add_json,
     constructed,
     emit,
     keyword,
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     import torch
     from rich.console import Console
 
-    from ..measuring.contenders import Subject
+    from ..measuring.algorithms import Algorithm
 
 # The values of each axis, and its default. They are checked here, since argparse's errors run to many lines.
 _AXES: dict[str, tuple[Sequence[str], str]] = {
@@ -51,17 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("optimizers", nargs="*", metavar="OPTIMIZER", help="a name, all, or pkg.mod:Class; default: AdamW")
     add("--arg", action="append", metavar="NAME=VALUE", help="for the constructors")
     for name, (values, default) in _AXES.items():
-        joining = "; clip+ema means both" * (name == "option")
+        joining = "; clip+ema means both" if name == "option" else ""
         add(f"--{name}", nargs="+", action="extend", help=f"{', '.join(values)}{joining}; default: {default}")
     add("--threads", nargs="+", action="extend", metavar="N", help="default: torch's count")
     add("--device", help="default: cpu")
     add("--rounds", metavar="N", help=f"turns that each path gets; default: {_ROUNDS}")
-    add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="default: standard output")
+    add_json(parser)
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .svg or .png")
     add("--load", type=Path, metavar="FILE", help="show or plot a saved --json, and time nothing")
 
 
-def _parsed(flag: str, parse: Any, texts: Iterable[str] | None) -> list[Any]:
+def _parsed(flag: str, parse: Callable[[str], T], texts: Iterable[str] | None) -> list[T]:
     try:
         return [parse(text) for text in dict.fromkeys(texts or ())]
     except argparse.ArgumentTypeError as error:
@@ -99,27 +101,27 @@ def _device(name: str) -> "torch.device":
     return device
 
 
-def _subjects(references: Sequence[str], arguments: dict[str, Any]) -> list["Subject"]:
+def _algorithms(references: Sequence[str], arguments: dict[str, Any]) -> list["Algorithm"]:
     import torch
 
     from optim_compile import optimizers
 
-    from ..measuring.contenders import Subject
+    from ..measuring.algorithms import Algorithm
 
-    names, subjects = {name.lower(): name for name in optimizers.__all__}, []
+    names, algorithms = {name.lower(): name for name in optimizers.__all__}, []
     for reference in references:
         if reference == "all":
-            subjects += [Subject.named(name, arguments) for name in sorted(names.values())]
+            algorithms += [Algorithm.named(name, arguments) for name in sorted(names.values())]
         elif reference.lower() in names:
-            subjects.append(Subject.named(names[reference.lower()], arguments))
+            algorithms.append(Algorithm.named(names[reference.lower()], arguments))
         elif ":" in reference or "." in reference:
-            subjects.append(Subject.of_class(optimizer_class(reference), arguments))
+            algorithms.append(Algorithm.of_class(optimizer_class(reference), arguments))
         else:
             raise UsageError(f"{reference!r} is not all, pkg.mod:Class or one of {', '.join(names.values())}")
-    for subject in subjects:
-        cls, params = subject.ours or subject.stock, [torch.nn.Parameter(torch.ones(2, 2))]
-        constructed(subject.name, partial(cls, params, **arguments))
-    return list({subject.name: subject for subject in subjects}.values())
+    for algorithm in algorithms:
+        params = [torch.nn.Parameter(torch.ones(2, 2))]
+        constructed(algorithm.name, partial(algorithm.main_class, params, **arguments))
+    return list({algorithm.name: algorithm for algorithm in algorithms}.values())
 
 
 def _loaded(args: argparse.Namespace) -> Run:
@@ -143,28 +145,31 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
     import torch
 
     from ..measuring import table
-    from ..measuring.contest import Contest, new_run
+    from ..measuring.benchmark import CellBenchmark, new_run
 
     device, own_threads = _device(args.device or "cpu"), torch.get_num_threads()
     with redirect_stdout(sys.stderr):
-        subjects = _subjects(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
-    axes = product(sets, subjects, dtypes, threads or [own_threads], layouts, options)
-    cells = [(subject, Cell(subject.name, name, *rest)) for name, subject, *rest in axes]
-    if all(subject.objection(cell) for subject, cell in cells):
-        subject, cell = cells[0]
-        raise UsageError(f"{cell.title} does not apply: {subject.objection(cell)}")
+        algorithms = _algorithms(args.optimizers or ["AdamW"], dict(_parsed("--arg", keyword, args.arg)))
+    axes = product(sets, algorithms, dtypes, threads or [own_threads], layouts, options)
+    cells = [
+        (algorithm, Cell(algorithm.name, name, dtype, count, layout, option))
+        for name, algorithm, dtype, count, layout, option in axes
+    ]
+    if all(algorithm.why_inapplicable(cell) for algorithm, cell in cells):
+        algorithm, cell = cells[0]
+        raise UsageError(f"{cell.title} does not apply: {algorithm.why_inapplicable(cell)}")
 
     run = new_run(device)
     table.print_heading(run, console)
     try:
-        for number, (subject, cell) in enumerate(cells, 1):
-            with redirect_stdout(sys.stderr):  # an optimizer that prints must not spoil a report
-                run.results.append(Contest(subject, cell, paths, device).measure(rounds))
+        for number, (algorithm, cell) in enumerate(cells, 1):
+            with redirect_stdout(sys.stderr):  # An optimizer that prints must not spoil a report.
+                run.results.append(CellBenchmark(algorithm, cell, paths, device).measure(rounds))
             table.print_result(run.results[-1], run, console, f"[{number}/{len(cells)}] ")
             if run.results[-1].seconds:
                 torch.compiler.reset()
-                gc.collect()  # optimizers sit in cycles, and two cells' state may not fit in memory
-    except KeyboardInterrupt:  # a long sweep keeps what it has
+                gc.collect()  # Optimizers sit in cycles, and two cells' state may not fit in memory.
+    except KeyboardInterrupt:  # A long run keeps the cells that it has finished.
         return run, True
     finally:
         torch.set_num_threads(own_threads)
@@ -178,11 +183,13 @@ def run(args: argparse.Namespace) -> int:
 
     _check_outputs(args)
     console = Console(stderr=args.json == STANDARD_OUTPUT)
-    found, was_interrupted = (_loaded(args), False) if args.load else _measured(args, console)
     if args.load:
+        found, was_interrupted = _loaded(args), False
         table.print_heading(found, console)
         for result in found.results:
             table.print_result(result, found, console)
+    else:
+        found, was_interrupted = _measured(args, console)
     table.print_worst(found, console)
     if args.json:
         emit(found.to_json(), args.json)

@@ -1,5 +1,6 @@
 """A benchmark as a chart: every path's time for a few cells, or our speed-ups for many."""
 
+import math
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from .cells import FLOOR, KERNEL_PATHS, OUR_PATHS, TORCH_PATHS
-from .results import Result, Run
+from .results import CellResult, Run
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 10, 5
 _OURS, _OUR_EAGER, _OTHERS, _INK = "#1f6feb", "#9ec5fe", "#b6bcc4", "#57606a"
@@ -27,17 +28,16 @@ def _our_label(path: str) -> str:
     return _OUR_LABELS.get(path, f"our {path}")
 
 
-def _titles(results: list[Result]) -> tuple[str, list[str]]:
+def _titles(results: list[CellResult]) -> tuple[str, list[str]]:
     """What all the cells share, and what tells each from the others."""
     words = [[_SET_TITLES.get(word, word) for word in result.cell.words] for result in results]
     varies = [len(set(column)) > 1 for column in zip(*words)]
     shared = ", ".join(word for word, differs in zip(words[0], varies) if word and not differs)
-    return shared, [
-        ", ".join(word for word, differs in zip(own, varies) if word and differs) for own in words
-    ]
+    titles = [", ".join(word for word, differs in zip(own, varies) if word and differs) for own in words]
+    return shared, titles
 
 
-def _draw_times(axes: Axes, result: Result, paths: list[str]) -> None:
+def _draw_times(axes: Axes, result: CellResult, paths: list[str]) -> None:
     times = {path: seconds * 1e3 for path, seconds in result.seconds.items()}
     for row, path in enumerate(paths):
         if path in times:
@@ -54,13 +54,13 @@ def _draw_times(axes: Axes, result: Result, paths: list[str]) -> None:
     axes.tick_params(left=False)
 
 
-def _panels(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
+def _panels(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
     order = (*TORCH_PATHS, "heavyball", *OUR_PATHS)
     paths = [path for path in order if any(path in result.seconds for result in results)]
     library = " / ".join(dict.fromkeys(result.library for result in results))
     labels = [_our_label(p) if p in OUR_PATHS else p.replace("torch-", f"{library} ") for p in paths]
-    rows = -(-len(results) // _PANELS_IN_A_ROW)
-    columns = -(-len(results) // rows)
+    rows = math.ceil(len(results) / _PANELS_IN_A_ROW)
+    columns = math.ceil(len(results) / rows)
     size = max(1.6 + 1.8 * columns, 7.5), 0.8 + rows * (0.35 + 0.25 * len(paths))
     figure = Figure(figsize=size, layout="constrained")
     for index, (result, title) in enumerate(zip(results, titles)):
@@ -68,13 +68,11 @@ def _panels(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
         _draw_times(axes, result, paths)
         axes.set_yticks(range(len(paths)), labels if index % columns == 0 else [""] * len(paths))
         axes.set_title(title, loc="left", fontsize=9, fontweight="bold", wrap=True)
-    return (
-        figure,
-        "Milliseconds a step. In brackets, the speed-up over the best counterpart. Dotted: the memory floor.",
-    )
+    legend = "In brackets, the speed-up over the best counterpart. Dotted: the memory floor."
+    return figure, f"Milliseconds a step. {legend}"
 
 
-def _speedups(results: list[Result], titles: list[str]) -> tuple[Figure, str]:
+def _speedups(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
     figure = Figure(figsize=(9, 1.6 + 0.2 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     for path, (marker, colour) in _DOTS.items():

@@ -14,20 +14,18 @@ from optim_compile import optimizers
 from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.optimizers import compiling
 
+from ..harness.trial import Step
 from .cells import LAYOUTS, OUR_PATHS, Cell
 from .parameter_sets import EMBEDDINGS, shapes_of
 from .recipes import MAX_NORM, by_hand, keywords_of
-from .timing import Step
-
-# Takes parameters or groups of them, and returns a new optimizer and the call that steps it.
-Builder = Callable[[list[Any]], tuple[Optimizer, Step]]
+from .workloads import Builder, Params
 
 
-def _takes(cls: type, keyword: str) -> bool:
+def _takes(cls: Callable[..., Optimizer], keyword: str) -> bool:
     return keyword in inspect.signature(cls).parameters
 
 
-def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
+def _selecting(cls: Callable[..., Optimizer], way: str) -> dict[str, bool] | None:
     """The keywords that make `cls` step this way, or None if it cannot."""
     if way in ("foreach", "fused"):
         return {way: True} if _takes(cls, way) else None
@@ -35,28 +33,34 @@ def _selecting(cls: Any, way: str) -> dict[str, bool] | None:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """An algorithm, with our class for it and the class that ours is held against. Either may be None."""
+class Algorithm:
+    """An algorithm, with our class for it and the class that ours is held against. One may be None."""
 
     name: str
-    ours: Any
-    stock: Any
+    ours: type[Optimizer] | None
+    stock: type[Optimizer] | None
     arguments: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, name: str, arguments: dict[str, Any]) -> "Subject":
+    def named(cls, name: str, arguments: dict[str, Any]) -> "Algorithm":
         stock = getattr(torch.optim, name, None)
         if stock is None and find_spec("timm"):
             stock = getattr(import_module("timm.optim"), name, None)
         return cls(name, getattr(optimizers, name), stock, arguments)
 
     @classmethod
-    def of_class(cls, found: type, arguments: dict[str, Any]) -> "Subject":
+    def of_class(cls, found: type[Optimizer], arguments: dict[str, Any]) -> "Algorithm":
         name = found.__name__
         if name in optimizers.__all__ and found in (getattr(optimizers, name), vars(torch.optim).get(name)):
             return cls.named(name, arguments)
         ours, stock = (found, None) if issubclass(found, SteppedOptimizer) else (None, found)
         return cls(f"{found.__module__}:{name}", ours, stock, arguments)
+
+    @property
+    def main_class(self) -> type[Optimizer]:
+        found = self.ours or self.stock
+        assert found is not None
+        return found
 
     @property
     def library(self) -> str:
@@ -66,10 +70,10 @@ class Subject:
     def takes_only_matrices(self) -> bool:
         return self.ours is optimizers.Muon
 
-    def objection(self, cell: Cell) -> str | None:
+    def why_inapplicable(self, cell: Cell) -> str | None:
         """Why this cell makes no sense, if it does not."""
-        rule, is_sparse = compiling.rule_of(self.ours or self.stock), cell.params in EMBEDDINGS
-        if issubclass(self.ours or self.stock, (optimizers.LBFGS, torch.optim.LBFGS)):
+        rule, is_sparse = compiling.rule_of(self.main_class), cell.params in EMBEDDINGS
+        if issubclass(self.main_class, (optimizers.LBFGS, torch.optim.LBFGS)):
             return "its step needs a closure, and its time depends on that closure and on its history"
         if rule and rule.sparse == "only" and not is_sparse:
             return f"it needs sparse gradients, as in --params {next(iter(EMBEDDINGS))}"
@@ -87,6 +91,8 @@ class Subject:
             return "each step has new gradients, which are in no shared buffer"
         if cell.params == "splatting" and "ema" in cell.options:
             return "torch's recipe for an average cannot follow parameters that are replaced"
+        if cell.params in ("experts-start", "experts", "unfreezing") and "ema" in cell.options:
+            return "torch's recipe would average every parameter, and ours only those with a gradient"
         if rule is None and {"bf16-state", "stochastic"}.intersection(cell.options):
             return "narrow state and stochastic rounding need an optimizer with a rule"
         if "stochastic" in cell.options and cell.dtype != "bfloat16":
@@ -98,10 +104,11 @@ class Subject:
         arguments, options = dict(self.arguments), set(cell.options)
         if self.ours is optimizers.SGD and cell.params not in EMBEDDINGS:
             arguments.setdefault("momentum", 0.9)
-        if "clip" in options and _takes(self.ours or self.stock, "max_grad_norm"):  # it clips by itself
+        if "clip" in options and _takes(self.main_class, "max_grad_norm"):  # The class clips by itself.
             options.remove("clip")
             arguments.setdefault("max_grad_norm", MAX_NORM)
 
+        cls: Callable[..., Optimizer] | None
         way = path.removeprefix("torch-")
         if path == "heavyball":
             cls = import_module("heavyball").AdamW if self.ours is optimizers.AdamW else None
@@ -117,7 +124,7 @@ class Subject:
             return None
         keywords = keywords_of(options)
 
-        def build(params: list[Any]) -> tuple[Optimizer, Step]:
+        def build(params: Params) -> tuple[Optimizer, Step]:
             step: Step
             if path == "compile":
                 optimizer = compiling.compile(cls(params, **arguments), **keywords)
