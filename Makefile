@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PYTEST := -m pytest -q -n 2
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: check demo test test-slow test-versions test-install lint bench sweep gpu
 

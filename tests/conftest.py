@@ -1,8 +1,18 @@
+import gc
 import os
 import tempfile
 
 import pytest
+import shortcuts
 import torch
+from sampling import mark_the_rest_slow
+from support import HAS_CARD, seed_torch
+
+# Workers take whole files in this order, so that the short ones even out the end.
+LONGEST = [
+    *("ranks_agree", "install", "factored_and_layerwise", "contract", "parity", "polyfills", "explain"),
+    *("torch_compile", "distributed", "reroll", "generated_code", "options", "harness", "stacks", "cache"),
+]
 
 
 def pytest_configure(config):
@@ -13,19 +23,39 @@ def pytest_configure(config):
         os.environ["OPTIM_COMPILE_CACHE"] = folder.name
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "inductor")
         os.environ["TRITON_CACHE_DIR"] = os.path.join(folder.name, "triton")
+        os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
+        # Inductor's pool of workers imports torch again, and has little to do for graphs this small.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        # Otherwise it builds and loads a probe for each kind of vector instruction that the CPU has.
+        os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     else:
         torch.set_num_threads(1)  # workers would spin on each other's cores
+    shortcuts.install()
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA card"))
+@pytest.hookimpl(tryfirst=True)  # ahead of `-m`
+def pytest_collection_modifyitems(config, items):
+    mark_the_rest_slow(items)
+    turns = {f"test_{name}": turn for turn, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: turns.get(item.path.stem, len(turns)))
+    if not HAS_CARD:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    # What a test leaves alive is mostly imported modules, which no later collection needs to walk.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    seed_torch(0)
 
 
 @pytest.fixture

@@ -6,13 +6,17 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import Parameter
 from torch.nn.utils import clip_grad_norm_
+from torch.profiler import record_function
 
 import optim_compile as oc
+from optim_compile.runtime.backend import COMPILE_RANGE, LAUNCH_RANGES
 from optim_compile.tools.harness.configs import CONFIGS
 from optim_compile.tools.harness.launches import count_launches
 
@@ -32,6 +36,7 @@ NAMES = [
 RULE_CONFIGS = [config for config in CONFIGS if config.cls.__name__ in NAMES and config.stock]
 SHAPES = [(5, 3), (7,), (2, 3, 4)]
 
+HAS_CARD = torch.cuda.is_available()
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EAGER_PATHS = ["for-loop", "foreach"]
 KERNEL_PATHS = ["fused", "compiled", "triton", GPU]
@@ -83,6 +88,11 @@ def with_options(name, path, params, arguments, **options):
     for group in optimizer.param_groups:
         group["foreach"] = path == "foreach"
     return optimizer
+
+
+def seed_torch(seed):
+    """`torch.manual_seed` formats the call stack for each kind of device that has not started."""
+    (torch if HAS_CARD else torch.default_generator).manual_seed(seed)
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
@@ -138,11 +148,53 @@ def widen_state(stock):
     stock.step = widened_step
 
 
+@contextmanager
+def count_kernels():
+    """As `count_launches`, but without torch's own ops, whose records slow an eager step tenfold."""
+    launches, enter = SimpleNamespace(kernels=0), record_function.__enter__
+
+    def counted(self):
+        launches.kernels += self.name in LAUNCH_RANGES.values()
+        return enter(self)
+
+    with count_launches(), mock.patch.object(record_function, "__enter__", counted):
+        torch.autograd._enable_record_function(False)
+        try:
+            yield launches
+        finally:
+            torch.autograd._enable_record_function(True)
+
+
+@contextmanager
+def _count_launches_outside_builds():
+    """`count_launches` drops the ops of a kernel's build, but only after it has recorded them."""
+
+    def switching(method, is_on):
+        def switched(self, *args):
+            result = method(self, *args)
+            if self.name == COMPILE_RANGE:
+                torch.autograd._enable_record_function(is_on)
+            return result
+
+        return switched
+
+    methods = {
+        "__enter__": switching(record_function.__enter__, False),
+        "__exit__": switching(record_function.__exit__, True),
+    }
+    with count_launches() as launches, mock.patch.multiple(record_function, **methods):
+        yield launches
+
+
 def step_checked(optimizer, path, step=None):
-    """Steps, and checks that a kernel ran on the kernel paths and none on the others."""
-    with count_launches() as launches:
+    """Steps, and checks that a kernel ran on the kernel paths and none on the others.
+
+    The result counts torch's own ops too only on a kernel path, and without a `step` of the caller's.
+    """
+    is_eager = path in ("stock", *EAGER_PATHS)
+    with count_kernels() if is_eager or step else _count_launches_outside_builds() as launches:
         (step or optimizer.step)()
-    assert (launches.kernels > 0) == (path not in ("stock", *EAGER_PATHS)), launches
+    assert (launches.kernels == 0) == is_eager, launches
     return launches
 
 
@@ -166,7 +218,7 @@ class Pair:
 
     def change(self, edit):
         for optimizer in self.both:
-            torch.manual_seed(self.steps)
+            seed_torch(self.steps)
             edit(optimizer, params_of(optimizer))
 
     def step(self, edit=None, times=1, **tolerances):

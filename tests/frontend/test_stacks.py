@@ -7,12 +7,20 @@ from importlib import import_module
 
 import pytest
 import torch
-from support import assert_same, changes_nothing, make_params, params_of, set_grads, snapshot, step_checked
+from support import (
+    assert_same,
+    changes_nothing,
+    count_kernels,
+    make_params,
+    params_of,
+    set_grads,
+    snapshot,
+    step_checked,
+)
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, StepLR
 
 import optim_compile as oc
-from optim_compile.tools.harness.launches import count_launches
 
 
 @pytest.fixture
@@ -36,7 +44,7 @@ def lightning():
 
 @pytest.fixture
 def folder():
-    """Unlike `tmp_path`, it does not keep a gigabyte of checkpoint after the run."""
+    """Unlike `tmp_path`, it does not keep checkpoints after the run."""
     with tempfile.TemporaryDirectory() as name:
         yield name
 
@@ -44,7 +52,7 @@ def folder():
 @contextmanager
 def kernels(count):
     """A step takes one for the groups with weight decay and one for those without; a norm doubles that."""
-    with count_launches() as launches:
+    with count_kernels() as launches:
         yield
     assert launches.kernels == count
 
@@ -56,9 +64,27 @@ def assert_equal(actual, expected):
 # The examples
 
 
+@pytest.fixture
+def tiny_gpt2(transformers, tmp_path):
+    """A folder that stands in for the examples' pretrained model, with a token for each character."""
+    vocabulary = {chr(code): code for code in range(128)}
+    tokenizers = import_module("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(
+        vocab_size=128, n_positions=8, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
 @pytest.mark.parametrize(("example", "kernels_a_step"), [("finetune_trainer", 4), ("finetune_accelerate", 2)])
-def test_fine_tuning_follows_eager_and_resumes_bit_for_bit(example, kernels_a_step, transformers, folder):
+def test_fine_tuning_follows_eager_and_resumes_bit_for_bit(
+    example, kernels_a_step, transformers, tiny_gpt2, folder, monkeypatch
+):
     module, sizes = import_module(example), {"steps": 2, "batch": 1, "length": 8}
+    for holder in (module, import_module("help_text")):
+        monkeypatch.setattr(holder, "MODEL", tiny_gpt2)
     eager, eager_losses = module.train(folder, compiled=False, **sizes)
     unbroken, losses = module.train(folder, **sizes)
     assert len(losses) == 2 and losses == pytest.approx(eager_losses, rel=1e-4)

@@ -49,6 +49,7 @@ def assert_vectorised(spec, monkeypatch, tmp_path):
         assert any(start <= line <= lines.index("}", start) + 1 for line in vectorised)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("dtype", DTYPES)
 @every_optimizer
 def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
@@ -66,6 +67,7 @@ STAGED = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", STAGED)
 def test_every_loop_of_a_staged_kernel_is_vectorised(name, dtype, monkeypatch, tmp_path):
@@ -90,6 +92,7 @@ def sm_90(monkeypatch):
     monkeypatch.setattr(driver, "_active", HopperWithoutACard())
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=pytest.mark.gpu, id="this card")])
 @pytest.mark.parametrize("dtype", DTYPES)
 @every_optimizer
@@ -114,6 +117,7 @@ def test_triton_builds_with_16_byte_accesses(name, dtype, card, request):
     assert not re.search(r"(div|sqrt)\.(full|approx)\S*f32", ptx)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", STAGED)
 def test_staged_triton_builds_without_atomics(name, dtype, sm_90):

@@ -103,6 +103,7 @@ def rule_around(expression):
 every_list_path = pytest.mark.parametrize("path", ["foreach", "compiled", "triton", GPU])
 
 
+@pytest.mark.one_in(2, "triton")
 @every_list_path
 @pytest.mark.parametrize("name", WHOLE)
 def test_over_a_tensor(name, path):
@@ -110,6 +111,7 @@ def test_over_a_tensor(name, path):
     assert path != "compiled" or ours.launches.total == 1
 
 
+@pytest.mark.one_in(2, "triton")
 @every_list_path
 @pytest.mark.parametrize("name", ALONG)
 def test_along_rows_and_columns(name, path):

@@ -61,6 +61,7 @@ def descend(optimizer, path, steps=10):
     return first, closure()
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
 @every_path
 @every_config
@@ -81,6 +82,7 @@ def test_the_loss_goes_the_right_way(config, path):
         ] * 3
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("path", PATHS[1:])
 @every_config
 def test_the_paths_agree(config, path):
@@ -91,6 +93,7 @@ def test_the_paths_agree(config, path):
     assert_same(other, loop)
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_config
 def test_complex_equals_its_real_view(config, path):
@@ -109,6 +112,7 @@ def test_complex_equals_its_real_view(config, path):
     torch.testing.assert_close(viewed, {"": real, **states[1]}, rtol=0, atol=0)
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_config
 def test_groups_are_independent(config, path):
@@ -134,6 +138,7 @@ def test_groups_are_independent(config, path):
     assert params_of(together)[2].equal(groups()[2]["params"][0])
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_config
 def test_no_gradient_is_a_no_op(config, path):
@@ -144,6 +149,7 @@ def test_no_gradient_is_a_no_op(config, path):
             optimizer.step()
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_config
 def test_a_zero_gradient_without_decay_is_a_no_op(config, path):
@@ -156,6 +162,7 @@ def test_a_zero_gradient_without_decay_is_a_no_op(config, path):
     torch.testing.assert_close(params_of(optimizer), make_params(device=device_of(path)), rtol=0, atol=0)
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_optimizer
 def test_mixed_dtypes_each_train_as_they_would_alone(name, path):
@@ -180,6 +187,7 @@ def test_mixed_devices(name, path):
     Pair(name, path, lambda _: make_params() + make_params(device="cuda")).step(times=7)
 
 
+@pytest.mark.one_in(4)
 @every_path
 @pytest.mark.parametrize("default", [torch.float64, torch.float16])
 @every_optimizer
@@ -343,6 +351,7 @@ def test_loading_runs_hooks_in_order_and_copies_no_state(name, path):
     assert memory.peak < 1000
 
 
+@pytest.mark.one_in(4)
 @every_path
 @every_config
 def test_repr_deepcopy_and_pickle(config, path):
@@ -407,6 +416,7 @@ def test_no_scheduler_is_left_out():
     assert set(SCHEDULERS) == set(lr_scheduler.__all__) - {"LRScheduler"}
 
 
+@pytest.mark.one_in(11)
 @pytest.mark.filterwarnings("error:.*lr_scheduler")
 @every_path
 @pytest.mark.parametrize("kind", SCHEDULERS)

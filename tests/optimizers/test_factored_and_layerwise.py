@@ -32,6 +32,7 @@ def configs_of(cls):
     )
 
 
+@pytest.mark.one_in(5, "triton")
 @every_path
 @configs_of(oc.Adafactor)
 def test_adafactor_matches_torch(config, path):
@@ -45,6 +46,7 @@ def test_adafactor_matches_torch(config, path):
     pair.step(some_are_zero_or_missing)
 
 
+@pytest.mark.one_in(3, "fused", "compiled", "triton")
 @every_path
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_adafactor_in_other_dtypes(dtype, path):
@@ -55,6 +57,7 @@ def test_adafactor_in_other_dtypes(dtype, path):
     pair.step(times=3, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.one_in(2)
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_adafactor_gives_the_same_bits_in_channels_last(dtype, path):
@@ -126,6 +129,7 @@ def step_both(ours, theirs, path, seeds, step=None, **tolerances):
         assert_same(ours, theirs, **tolerances)
 
 
+@pytest.mark.one_in(3, "fused", "compiled", "triton")
 @every_path
 @configs_of(oc.Lamb)
 def test_lamb_matches_timm(config, path):

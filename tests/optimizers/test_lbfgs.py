@@ -92,6 +92,7 @@ def test_signature_and_defaults_are_torchs():
     assert_takes_torchs_arguments("LBFGS", make_params())
 
 
+@pytest.mark.one_in(4, "triton")
 @every_path
 @with_and_without_search
 def test_matches_torch_in_float64(search, path, both_queues):
@@ -300,6 +301,7 @@ def test_checkpoints_load_both_ways(search, path):
     assert_alike(train(resumed(ours, "stock"), "stock", 1), train(stock, "stock", 1))
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("path", ["eager", "fused", "compiled"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @with_and_without_search

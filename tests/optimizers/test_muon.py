@@ -17,6 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import optim_compile as oc
 from optim_compile.step.procedures import newton_schulz
+from optim_compile.testing import count_launches
 
 SHAPES = [(12, 20), (20, 12), (16, 16), (12, 20), (16, 16), (5, 3), (1, 7)]
 
@@ -153,7 +154,9 @@ def test_a_bfloat16_average_is_not_normalized_in_place(path):
 
 
 def test_a_matrix_and_its_transpose_share_their_products():
-    launches = step_checked(train(muon("fused", make_params([(12, 20), (20, 12)] * 9)), "fused", 1), "fused")
+    optimizer = train(muon("fused", make_params([(12, 20), (20, 12)] * 9)), "fused", 1)
+    with count_launches() as launches:
+        optimizer.step()
     assert (launches.aten.count("aten::bmm"), launches.aten.count("aten::baddbmm")) == (5, 10)
     assert launches.kernels == 3
 
@@ -163,7 +166,9 @@ def test_scratch_is_bounded_and_kept(monkeypatch):
     ours, stock = (muon(side, make_params([(12, 20), (20, 12)] * 7)) for side in ("eager", "stock"))
     assert_follows_torch(ours, stock, "eager", steps=1)
     kept = ours._runtime.procedure._scratch._kept
-    assert step_checked(ours, "eager").aten.count("aten::bmm") == 4 * 5
+    with count_launches() as launches:
+        ours.step()
+    assert launches.kernels == 0 and launches.aten.count("aten::bmm") == 4 * 5
     assert ours._runtime.procedure._scratch._kept is kept and kept.numel() <= 4 * 1000
 
 

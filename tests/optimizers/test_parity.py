@@ -29,6 +29,7 @@ from support import (
 import optim_compile as oc
 
 
+@pytest.mark.one_in(6, "triton")
 @every_path
 @every_config
 def test_config_matches_torch_under_a_schedule(config, path):
@@ -64,6 +65,7 @@ def test_signature_and_defaults_are_torchs(name):
     assert ours == {"fused": None} | stock
 
 
+@pytest.mark.one_in(4, "triton")
 @every_path
 @every_optimizer
 def test_float64_and_complex_mixed_with_float32(name, path):
@@ -81,6 +83,7 @@ def test_float64_and_complex_mixed_with_float32(name, path):
     torch.testing.assert_close(params_of(pair.ours)[:3], params_of(pair.stock)[:3], rtol=0, atol=tolerance)
 
 
+@pytest.mark.one_in(4)
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @every_optimizer
@@ -113,6 +116,7 @@ def test_eager_half_precision_follows_torch(name, dtype, path):
     pair.step(times=7, rtol=4 * torch.finfo(dtype).eps, atol=torch.finfo(dtype).eps)
 
 
+@pytest.mark.one_in(3, "triton")
 @pytest.mark.parametrize("path", [*EAGER_PATHS, *BACKENDS])
 @every_optimizer
 def test_infinities_and_nans_spread_as_in_torch(name, path):
@@ -125,6 +129,7 @@ def test_infinities_and_nans_spread_as_in_torch(name, path):
     pair.step(times=5, equal_nan=True)
 
 
+@pytest.mark.one_in(11, "triton")
 @every_backend
 @every_optimizer
 def test_fifty_groups_share_one_launch(name, path):
@@ -158,6 +163,7 @@ def test_threads_share_large_tensors_without_changing_a_bit(threads, dtype):
         Pair("AdamW", "fused", lambda _: make_params(shapes)).step(times=2)
 
 
+@pytest.mark.one_in(6, "triton")
 @every_path
 @every_optimizer
 def test_checkpoint_moves_to_torch_and_back(name, path):
@@ -232,6 +238,7 @@ def test_differentiable_through_betas_and_weight_decay():
     assert torch.autograd.gradgradcheck(train, inputs)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("path", EAGER_PATHS)
 @every_config
 def test_eager_with_scalars_that_stay_tensors(config, path, monkeypatch):

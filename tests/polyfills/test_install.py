@@ -60,18 +60,27 @@ def train(name, foreach, scheduler, wrap, dtype=torch.float32):
 
 def schedule_cases():
     for name in OPTIMIZERS:
-        yield pytest.param(name, True, "cosine")
-        yield pytest.param(name, False, "cosine", marks=() if name == "AdamW" else pytest.mark.slow)
+        # Dynamo and AOTAutograd decide how many graphs there are, so a few of these are enough for Inductor.
+        if name in ("SGD", "AdamW", "RAdam"):
+            yield pytest.param(name, True, "cosine", "inductor")
+        else:
+            yield pytest.param(name, True, "cosine", "aot_eager")
+            yield pytest.param(name, True, "cosine", "inductor", marks=pytest.mark.slow)
+        yield pytest.param(
+            name, False, "cosine", "inductor", marks=() if name == "AdamW" else pytest.mark.slow
+        )
     for name in ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"):
         for foreach in (True, False):
-            yield pytest.param(name, foreach, "one-cycle", marks=pytest.mark.slow)
+            yield pytest.param(name, foreach, "one-cycle", "inductor", marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("name", "foreach", "scheduler"), list(schedule_cases()))
-def test_a_stock_optimizer_settles_under_a_schedule(name, foreach, scheduler, graphs, record_property):
+@pytest.mark.parametrize(("name", "foreach", "scheduler", "backend"), list(schedule_cases()))
+def test_a_stock_optimizer_settles_under_a_schedule(
+    name, foreach, scheduler, backend, graphs, record_property
+):
     expected = train(name, foreach, scheduler, lambda step: step)
     with oc.install():
-        actual = train(name, foreach, scheduler, torch.compile)
+        actual = train(name, foreach, scheduler, torch.compile(backend=backend))
     record_property("graphs", graphs())
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
     assert 1 <= graphs() <= 3

@@ -164,7 +164,9 @@ def comparisons():
             marks = () if kind == "inf-nan" else pytest.mark.slow
             yield pytest.param(every_call, kind, scalar, "aot", id=f"all-{kind}-{scalar}", marks=marks)
             if kind in ("bfloat16", "integer", "promoting", "0-d", "broadcast"):
-                yield pytest.param(brief, kind, scalar, "aot", id=f"brief-{kind}-{scalar}")
+                is_quick = (scalar == "float") == (kind in ("bfloat16", "integer", "broadcast"))
+                marks = () if is_quick else pytest.mark.slow
+                yield pytest.param(brief, kind, scalar, "aot", id=f"brief-{kind}-{scalar}", marks=marks)
         yield pytest.param(brief, "inf-nan", scalar, "inductor", id=f"inductor-brief-{scalar}")
         for kind in ("inf-nan", "promoting"):
             name = f"inductor-all-{kind}-{scalar}"

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import two_ranks as example
 from rank_cases import Cases, close, equal
-from support import make_params, set_grads
+from support import count_kernels, make_params, set_grads
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -184,7 +184,7 @@ class Run:
         norm = self.limit and clip_grad_norm_(self.whole, self.limit)
         self.expected.step()
         had_gradient = [param.grad is not None for param in self.params.values()]
-        with count_launches() as launches, patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+        with count_kernels() as launches, patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
             self.optimizer.step()
         assert had_gradient == [param.grad is not None for param in self.params.values()]
         for index, param in self.params.items():

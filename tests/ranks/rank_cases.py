@@ -1,5 +1,6 @@
 """Cases that every rank of a script runs in one order, and the test that starts such a script."""
 
+import gc
 import importlib
 import json
 import os
@@ -12,6 +13,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import shortcuts
 import support
 import torch
 import torch.distributed as dist
@@ -52,7 +54,9 @@ class Cases(dict):
 
     def run_forked(self, folder, ranks):
         """Forked ranks share the seconds that importing torch and Inductor takes."""
+        shortcuts.install()
         importlib.import_module("optim_compile.lowerings.ir.tracing")
+        gc.freeze()
 
         def run_rank(rank):
             timeout = timedelta(seconds=60)

@@ -5,6 +5,7 @@ import math
 import pickle
 import random
 import warnings
+from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -173,7 +174,8 @@ def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **
                 numpy.random.seed(seed)
                 if edit:
                     edit(params_of(optimizer), seed)
-                with count_launches() as launches:
+                is_last = optimizer is ours and seed == steps - 1
+                with count_launches() if is_last else nullcontext() as launches:
                     optimizer.step()
                 scheduler.step()
             assert_same(ours, eager, **tolerances)
@@ -182,6 +184,7 @@ def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **
     return ours, launches, [str(w.message) for w in caught if w.category is oc.FallbackWarning]
 
 
+@pytest.mark.one_in(3, "triton")
 @every_backend
 @pytest.mark.parametrize(
     "update",
@@ -221,6 +224,7 @@ def test_anything_else_is_eager_with_one_warning(update, reason):
     assert len(caught) == 1 and reason in caught[0]
 
 
+@pytest.mark.one_in(2)
 @every_backend
 @pytest.mark.parametrize("update", [trust_ratio, factored, clips_globally])
 def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
@@ -304,6 +308,7 @@ def kahan(p, state, group, position):
     carry.add_(before.sub_(p))
 
 
+@pytest.mark.one_in(2)
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_rounds_after_each_op(dtype, path):

@@ -53,6 +53,7 @@ def nudged(path, steps=1, count=1, size=20000, change=2**-10, **options):
     return torch.stack(history)
 
 
+@pytest.mark.one_in(3, "triton")
 @every_path
 @pytest.mark.parametrize("fraction", [1 / 128, 1 / 8, 3 / 4])
 def test_the_noise_is_unbiased(fraction, path):
@@ -121,6 +122,7 @@ def test_a_second_moment_does_not_freeze(path):
     )
 
 
+@pytest.mark.one_in(2, "compiled")
 @pytest.mark.parametrize("path", ["for-loop", "foreach", "compiled"])
 @pytest.mark.parametrize("name", [*NAMES, "Adafactor", "Lamb", "Lion"])
 def test_every_rule_follows_its_float32_run(name, path):
@@ -163,6 +165,7 @@ def copies_of(optimizer):
     return [Parameter(param.detach().clone()) for param in params_of(optimizer)]
 
 
+@pytest.mark.one_in(8)
 @every_path
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["NAdam", "Adagrad", "Adafactor", "Lamb"])

@@ -61,6 +61,7 @@ def drop_first(params):
     params[0].grad = None
 
 
+@pytest.mark.one_in(3, "fused", "compiled", "triton")
 @every_path
 @pytest.mark.parametrize("name", [*NAMES, "Adafactor"])
 def test_all_three_equal_the_recipe(name, path):
@@ -70,6 +71,7 @@ def test_all_three_equal_the_recipe(name, path):
     assert ours.skipped_steps.item() == 2
 
 
+@pytest.mark.one_in(3, "triton")
 @every_path
 @pytest.mark.parametrize("option", ALL)
 def test_each_alone_over_groups_and_dtypes(option, path):
@@ -112,6 +114,7 @@ def test_the_norm_covers_parameters_that_run_eagerly(path):
             step_both(ours, recipe, path, seed, edit)
 
 
+@pytest.mark.one_in(5)
 @every_path
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("name", ["SGD", "NAdam", "Lamb"])
@@ -160,6 +163,7 @@ def test_clipping_sees_the_gradients_that_a_scaler_unscales(skips, path):
     assert scaler.get_scale() == 256 and (not skips or ours.skipped_steps.item() == 2)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
 @every_path
 @pytest.mark.parametrize("options", [ALL, {"max_grad_norm": 2.0}], ids=["all", "clip"])
@@ -176,6 +180,7 @@ def test_sparse_gradients_are_coalesced_for_the_norm_and_every_row_is_averaged(n
         step_both(ours, recipe, path, seed, edit)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("form", ["step", "alone", "reads", "state"])
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 def test_under_torch_compile(name, form, graphs):

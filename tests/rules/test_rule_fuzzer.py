@@ -115,12 +115,12 @@ def check(seed):
             assert (actual - wanted).abs().max() <= allowed, f"{path}, {dtype}:\n{source}"
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_few_random_rules(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, 600))
+@pytest.mark.parametrize("seed", range(3, 600))
 def test_many_random_rules(seed):
     check(seed)

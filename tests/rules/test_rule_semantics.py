@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import GPU, device_of, run_python, step_checked
 from torch.nn import Parameter
+from warm_python import run_warm
 
 import optim_compile as oc
 
@@ -338,8 +339,8 @@ def test_the_disk_cache_goes_by_what_a_rule_computes(tmp_path):
             oc.compile(Scaled([param], {{}}), strict=True).step()
             assert param.item() == float(os.environ["SCALE"])
     """
-    for scales in ("2", "3232"):
-        run_python(script.format(list(scales)), env=os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)})
+    run_warm(script.format(["2"]), OPTIM_COMPILE_CACHE=str(tmp_path))
+    run_python(script.format(list("3232")), env=os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)})
     assert len(list(tmp_path.rglob("*.so"))) == 2
 
 

@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
 from support import run_python
+from warm_python import run_together, run_warm
 
 SCRIPT = textwrap.dedent("""
     import json, sys, warnings
@@ -34,14 +33,14 @@ CLEAN = {"kernels": 6, "warnings": []}
 
 
 def train(cache, **variables):
-    return json.loads(
-        run_python(SCRIPT, env=os.environ | {"OPTIM_COMPILE_CACHE": str(cache), **variables}).stdout
-    )
+    return json.loads(run_warm(SCRIPT, OPTIM_COMPILE_CACHE=str(cache), **variables))
 
 
 def test_a_warm_start_traces_nothing_and_damage_is_repaired(tmp_path):
     assert train(tmp_path) == CLEAN | {"traced": True}
-    assert train(tmp_path) == CLEAN | {"traced": False}
+    # A new interpreter has another hash seed and other addresses, and no key may depend on those.
+    fresh = run_python(SCRIPT, env=os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)})
+    assert json.loads(fresh.stdout) == CLEAN | {"traced": False}
     assert (tmp_path / "kernels").stat().st_mode & 0o777 == 0o700
     first, second = sorted((tmp_path / "kernels").glob("*.so"))
     size = first.stat().st_size
@@ -53,10 +52,7 @@ def test_a_warm_start_traces_nothing_and_damage_is_repaired(tmp_path):
 
 
 def test_eight_processes_share_one_cold_cache(tmp_path):
-    env = os.environ | {"OPTIM_COMPILE_CACHE": str(tmp_path)}
-    command = [sys.executable, "-c", SCRIPT]
-    processes = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for _ in range(8)]
-    results = [json.loads(process.communicate(timeout=600)[0]) for process in processes]
+    results = list(map(json.loads, run_together([SCRIPT] * 8, OPTIM_COMPILE_CACHE=str(tmp_path))))
     builders = [result.pop("traced") for result in results]
     assert results == [CLEAN] * 8
     assert 1 <= sum(builders) <= 2  # each of the two kernels is built once

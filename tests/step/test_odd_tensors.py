@@ -15,7 +15,6 @@ from support import (
     every_path,
     make_params,
     params_of,
-    run_python,
     set_grads,
     stateful,
     step_checked,
@@ -23,6 +22,7 @@ from support import (
 )
 from torch._subclasses import FakeTensorMode
 from torch.nn import Parameter
+from warm_python import run_warm
 
 import optim_compile as oc
 
@@ -35,6 +35,7 @@ def extreme_gradient(step):
     return torch.tensor([[1e-3 * (step == 0), 1e-6, 0.0], [3e4, 300.0 * (-1) ** step, 1e-4]]).half()
 
 
+@pytest.mark.one_in(2, "fused", "compiled")
 @usual_paths
 @pytest.mark.parametrize("name", RULES)
 def test_float16_follows_float32(name, path):
@@ -91,6 +92,7 @@ def test_a_second_moment_that_float16_has_lost_does_not_blow_up(how):
     assert (param - 1).abs().max() < 0.03
 
 
+@pytest.mark.one_in(2, "triton")
 @every_path
 @pytest.mark.parametrize("narrow", [("exp_avg", "exp_avg_sq"), ("exp_avg",)])
 def test_bfloat16_moments_of_float32_parameters_run_as_they_are(narrow, path):
@@ -115,6 +117,7 @@ def test_bfloat16_moments_of_float32_parameters_run_as_they_are(narrow, path):
         assert_same(ours, stock, check_dtype=False)
 
 
+@pytest.mark.one_in(4, "triton")
 @pytest.mark.parametrize("path", ["for-loop", "foreach", "compiled", "triton", GPU])
 @pytest.mark.parametrize(
     ("name", "worst"), [("Adam", 1e20), ("SGD", math.inf), ("Lamb", math.nan), ("Muon", 1e20)]
@@ -134,6 +137,7 @@ def test_no_limit_changes_no_step(name, worst, path):
     assert_same(*both, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("path", ["for-loop", "foreach", "fused"])
 @pytest.mark.parametrize("kind", [numpy.float64, numpy.float32])
 @pytest.mark.parametrize("name", [*RULES, "Muon"])
@@ -169,6 +173,7 @@ def test_numpy_flags_and_seeds_are_taken():
     assert_same(ours, expected, rtol=0, atol=0)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("path", ["for-loop", "foreach", "fused", "compiled"])
 @pytest.mark.parametrize("name", [*RULES, "Muon"])
 def test_a_step_runs_under_fake_tensor_mode(name, path):
@@ -232,4 +237,4 @@ def test_threads_take_their_first_steps_together(tmp_path):
         torch.testing.assert_close(results, [train(cls, False) for cls in classes], rtol=0, atol=1e-4)
         assert torch.nn.Module.__call__ is call
     """
-    run_python(script)
+    run_warm(script)

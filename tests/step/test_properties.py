@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    EAGER_PATHS,
     RULE_CONFIGS,
     assert_same,
     build,
     device_of,
-    every_path,
     params_of,
     set_grads,
     step_checked,
@@ -50,15 +50,34 @@ steps = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
-@every_path
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(
+histories = given(
     config=st.sampled_from(RULE_CONFIGS),
     tensors=st.lists(st.tuples(shapes, dtypes, layouts()), min_size=1, max_size=5),
     history=st.lists(steps, min_size=1, max_size=7),
 )
-def test_any_history_ends_as_in_torch(path, config, tensors, history):
+
+
+@pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
+@pytest.mark.parametrize(
+    ("path", "examples"),
+    [
+        *((path, 60) for path in EAGER_PATHS),
+        # Nearly every example needs kernels of its own.
+        *(("fused", 20), ("compiled", 20), ("triton", 10)),
+        *(pytest.param(path, 60, marks=pytest.mark.slow) for path in ("fused", "compiled", "triton")),
+        pytest.param("gpu", 60, marks=pytest.mark.gpu),
+    ],
+)
+def test_any_history_ends_as_in_torch(path, examples):
+    @settings(derandomize=True, database=None, deadline=None, max_examples=examples)
+    @histories
+    def check(config, tensors, history):
+        assert_ends_as_in_torch(path, config, tensors, history)
+
+    check()
+
+
+def assert_ends_as_in_torch(path, config, tensors, history):
     def run(side):
         torch.manual_seed(0)
         device = device_of(side)

@@ -29,6 +29,7 @@ import optim_compile as oc
 may_fall_back = pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
 
 
+@pytest.mark.one_in(6, "triton")
 @every_path
 @every_optimizer
 def test_a_different_subset_has_gradients_each_step(name, path):
@@ -143,6 +144,7 @@ def edit_betas_in_place(optimizer, params):
     optimizer.param_groups[0]["betas"][0] = 0.1
 
 
+@pytest.mark.one_in(3, "triton")
 @every_path
 @pytest.mark.parametrize(
     "change",
@@ -279,6 +281,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.one_in(4, "triton")
 @may_fall_back
 @every_path
 @pytest.mark.parametrize("which", ["param", "grad", "exp_avg", "all"])
@@ -434,6 +437,7 @@ def test_a_parameter_listed_twice_steps_twice(name, path):
     Pair(name, path, make).step(times=3)
 
 
+@pytest.mark.one_in(4, "triton")
 @every_path
 @every_optimizer
 def test_empty_and_zero_dimensional_tensors(name, path):

@@ -62,6 +62,7 @@ def coalesce(params):
         param.grad = param.grad.coalesce()
 
 
+@pytest.mark.one_in(3, "triton")
 @every_path
 @pytest.mark.parametrize("maximize", [False, True])
 @pytest.mark.parametrize("name", ["SparseAdam", "Adagrad", "SGD"])
@@ -74,6 +75,7 @@ def test_matches_torch(name, maximize, path):
     assert path != "compiled" or launches.kernels == 1
 
 
+@pytest.mark.one_in(2)
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_other_dtypes(dtype, path):

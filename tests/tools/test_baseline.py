@@ -19,6 +19,7 @@ def made_by_torch(name):
     return baseline.record([name], 1001, 100)["trajectories"][name]["samples"]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("path", ["for-loop", "foreach", "compiled"])
 @pytest.mark.parametrize("name", baseline.BASELINES)
 def test_our_paths_follow_torchs_trajectory(name, path):

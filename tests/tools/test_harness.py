@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import NAMES, RULE_CONFIGS
+from support import NAMES, RULE_CONFIGS, Pair, count_kernels
 
 from optim_compile.tools.cli import main
 from optim_compile.tools.harness import counts
@@ -133,6 +133,7 @@ def test_tolerances_are_a_small_multiple_of_torchs_own_error(dtype):
     assert worst < TOLERANCES[dtype] < 8 * worst, worst
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("config", RULE_CONFIGS[::9], ids=lambda config: config.name)
 def test_other_dtypes_pass(config, dtype):
@@ -317,6 +318,15 @@ def test_aten_ops_count_and_views_do_not():
         x.reshape(6).to(torch.float32)
         x.t().contiguous()
     assert launches.aten == ["aten::add_", "aten::clone"]
+
+
+@pytest.mark.parametrize(("path", "expected"), [("foreach", 0), ("compiled", 1), ("triton", 2)])
+def test_the_suites_quick_count_sees_the_same_kernels(path, expected):
+    pair = Pair("Adam", path)
+    full = pair.step()
+    with count_kernels() as quick:
+        pair.ours.step()
+    assert quick.kernels == full.kernels == expected
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from warm_python import run_warm
 
 import optim_compile as oc
 from optim_compile.testing import assert_parity
@@ -29,18 +30,24 @@ def run_pytest(folder, *arguments):
     return result.returncode, result.stdout
 
 
+def run_pytest_warm(folder):
+    """With torch imported already."""
+    output = run_warm(f"import os, pytest; os.chdir({str(folder)!r}); print(int(pytest.main(['-q'])))")
+    return int(output.split()[-1]), output
+
+
 def test_the_fixture_records_and_then_guards(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nkernel_counts_file = counts.json\n")
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS + "DTYPES = [torch.float32]")
-    status, output = run_pytest(tmp_path)
+    status, output = run_pytest_warm(tmp_path)
     assert status == 1 and "adam [cpp]: missing row" in output
 
     assert run_pytest(tmp_path, "--update-kernel-counts", "-n", "2")[0] == 0
     assert json.loads((tmp_path / "counts.json").read_text()) == {"adam": {"cpp": 1, "triton": 2}}
-    assert run_pytest(tmp_path)[0] == 0
+    assert run_pytest_warm(tmp_path)[0] == 0
 
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS + "DTYPES = [torch.float32, torch.float64]")
-    status, output = run_pytest(tmp_path)
+    status, output = run_pytest_warm(tmp_path)
     assert status == 1 and "adam [triton]: launches: expected 2, actual 4" in output
 
 
