@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PYTEST := -m pytest -q -n 2
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: check demo test test-slow test-versions test-install lint bench sweep gpu
 
@@ -50,7 +50,7 @@ lint: $(VENV)/.has-dev
 	rm -rf build/typed && mkdir -p build/typed
 	cp -R optim_compile build/typed/ && cp -R lowerings polyfills build/typed/optim_compile/
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p optim_compile
-	cd build/typed && $(BIN)/lint-imports --no-cache --no-logo --config ../../pyproject.toml
+	cd build/typed && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 bench: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py

@@ -6,14 +6,17 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 _PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = (
-    "torch",
-    "contextlib",
-    *(
-        f"{_PACKAGE}.{name}"
-        for name in ("lowerings", "polyfills", "runtime", "scalars", "rule_ops", "rule_state")
-    ),
+_PLUMBING = (
+    "lowerings",
+    "polyfills",
+    "step.spec",
+    "runtime",
+    "rules.scalars",
+    "rules.ops",
+    "rules.state",
+    "rules.eager_semantics",
 )
+_LIBRARIES = ("torch", "contextlib", *(f"{_PACKAGE}.{name}" for name in _PLUMBING))
 
 
 @lru_cache(maxsize=64)

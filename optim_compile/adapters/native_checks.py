@@ -21,7 +21,7 @@ _FROM_PYTHON = """
     Py_IncRef Py_DecRef PyErr_Clear PyCFunction_NewEx
 """
 _FROM_TORCH = "get_data_ptr get_sizes get_strides get_device_index dtype_element_size"
-_FUNCTION_COUNT = 6
+_FUNCTION_COUNT = 7
 _GRAD = "grad"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LONGEST_OBJECT = 256  # In bytes. A search stops at its field, well before that.

@@ -382,13 +382,38 @@ static Object* overlaps(Object*, Object** args, Size) {
   return is_read ? held(is_found ? f.yes : f.no) : nullptr;
 }
 
+// (indices, count, limit, out), with addresses for the arrays. It is a stable radix sort. `out` gets the
+// sorted indices and then the place that each came from, and has as much again as scratch memory.
+static Object* sort_indices(Object*, Object** args, Size) {
+  const i64 *keys = (i64*)f.as_address(args[0]), *places = nullptr;
+  const i64 count = (i64)f.as_address(args[1]), limit = (i64)f.as_address(args[2]);
+  for (i64 at = 0; at < count; ++at)
+    if (keys[at] < 0 || keys[at] >= limit) return held(f.no);
+  const int MOST_BITS = 11, length = 64 - __builtin_clzll(limit), passes = (length - 1) / MOST_BITS + 1;
+  const int bits = (length - 1) / passes + 1, mask = (1 << bits) - 1;
+  for (int pass = 0; pass < passes; ++pass) {
+    i64 *const out = (i64*)f.as_address(args[3]) + (passes - 1 - pass) % 2 * 2 * count, next[1 << MOST_BITS];
+    for (int digit = 0; digit <= mask; ++digit) next[digit] = 0;
+    for (i64 at = 0; at < count; ++at) ++next[keys[at] >> pass * bits & mask];
+    for (i64 digit = 0, total = 0; digit <= mask; ++digit)
+      total += next[digit], next[digit] = total - next[digit];
+    for (i64 at = 0; at < count; ++at) {
+      const i64 to = next[keys[at] >> pass * bits & mask]++;
+      out[to] = keys[at], out[count + to] = places ? places[at] : at;
+    }
+    keys = out, places = out + count;
+  }
+  return held(f.yes);
+}
+
 // A built-in function is called in a tenth of the time that ctypes takes.
 extern "C" Object* make_function(const Imports* imports, int number) {
   const int FAST_CALL = 128;
   static Method methods[] = {
       {"bind", bind, FAST_CALL},         {"bump_versions", bump_versions, FAST_CALL},
       {"spans_of", spans_of, FAST_CALL}, {"look_up", look_up, FAST_CALL},
-      {"overlaps", overlaps, FAST_CALL}, {"has_attributes", has_attributes, FAST_CALL}};
+      {"overlaps", overlaps, FAST_CALL}, {"has_attributes", has_attributes, FAST_CALL},
+      {"sort_indices", sort_indices, FAST_CALL}};
   f = *imports;
   return f.new_function(methods + number, nullptr, nullptr);
 }

@@ -57,6 +57,7 @@ class Checks(NamedTuple):
     look_up: Callable[[list[Tensor], Any], tuple[list[Any], list[Any]]] = look_up
     overlaps: Callable[[Any, list[Any], list[Any]], bool | int] = _overlaps
     has_attributes: Callable[[list[Any]], bool] = has_attributes
+    sort_indices: Callable[[int, int, int, int], bool] | None = None  # Without it, torch sorts them.
 
 
 def _load() -> Checks:

@@ -70,14 +70,9 @@ class GatheredBucket(Bucket):
     def spans(self) -> list[Span]:
         return [span._replace(owner=self._indices[span.owner]) for span in super().spans()]
 
-    def _columns(self, work: Work) -> list[list[Any]]:
-        sources: list[list[Any]] = [work.grads, work.params, work.states]
-        grads, params, states = (list(map(source.__getitem__, self._indices)) for source in sources)
-        keys = self.spec.variant.state_keys
-        return [grads, params, *([state and state.get(key) for state in states] for key in keys)]
-
     def _bind_columns(self, columns: list[list[Any]]) -> dict[int, str]:
-        return {self._indices[row]: reason for row, reason in self.launch.bind(columns).items()}
+        rejected = self.launch.bind(columns)
+        return rejected and {self._indices[row]: reason for row, reason in rejected.items()}
 
 
 def _shards(column: list[Any], shardings: list[object]) -> list[Any]:
@@ -111,6 +106,12 @@ class ShardedBucket(GatheredBucket):
         self._shardings[slot.index] = [sharding_of(row[column]) for column in self._sharded_columns]
         self._whole_sizes[slot.index] = slot.param.numel() * (1 + slot.param.is_complex())
         self._process_groups = groups_of(slot.param)
+
+    def _columns(self, work: Work) -> list[list[Any]]:
+        sources: list[list[Any]] = [work.grads, work.params, work.states]
+        grads, params, states = (list(map(source.__getitem__, self._indices)) for source in sources)
+        keys = self.spec.variant.state_keys
+        return [grads, params, *([state and state.get(key) for state in states] for key in keys)]
 
     def _set_rows(self, work: Work) -> None:
         self._indices = indices = sorted(self.groups)

@@ -1,11 +1,9 @@
 """The parameters of one launch whose gradients are sparse. Nothing is coalesced: the kernel sums repeats."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -22,45 +20,60 @@ from .work import Work
 _UNFIT = Shape(0), False, False, False  # The table rejects a row whose operands are no tensors.
 
 
-def _sorted_on_host(rows: Tensor, limit: int, name: Callable[[], str]) -> tuple[Tensor, Tensor] | None:
-    """Each index carries its place in its low bits, so NumPy's fast, unstable sort will do."""
-    numbers = rows.numpy()[0]
-    if numbers.view(numpy.uint64).max(initial=0) >= limit:
-        raise IndexError(f"the sparse gradient of {name()} has an index out of range")
-    if limit.bit_length() + (bits := len(numbers).bit_length()) > 63:
-        return None
-    keys = (numbers << bits) | numpy.arange(len(numbers))
-    keys.sort()
-    return torch.from_numpy(keys >> bits), torch.from_numpy(keys & (1 << bits) - 1)
+class _Entries:
+    """Takes apart the sparse gradients of one parameter, while they have one shape."""
+
+    def __init__(self, name: str, sizes: torch.Size, sparse_dims: int) -> None:
+        self._name, self.kind, self._sizes = name, (sizes, sparse_dims), sizes[:sparse_dims]
+        self._shape = Shape(-1, 1, math.prod(sizes[sparse_dims:]), math.prod(self._sizes))
+
+    def _sorted(self, rows: Tensor) -> Sequence[Tensor]:
+        limit, sort = self._shape.index_limit, checks().sort_indices
+        if sort and rows.is_cpu:
+            rows = rows.contiguous().resolve_neg()
+            if sort(rows.data_ptr(), self._shape.stack, limit, self._in_order[0].data_ptr()):
+                return self._in_order
+        # On a card, looking for an index out of range would make the host wait. The kernel passes over it.
+        elif not (rows.is_cpu and ((rows < 0) | (rows >= limit)).any()):
+            return rows[0].sort(stable=True)
+        raise IndexError(f"the sparse gradient of {self._name} has an index out of range")
+
+    def of(self, grad: Tensor) -> tuple[Any, ...]:
+        """Returns the shape, the values, their rows in ascending order, and the value of each such row."""
+        indices, values = core.sparse_parts(grad)
+        if checks().spans_of([indices, values]) is None:
+            raise RuntimeError(f"the storage of the sparse gradient of {self._name} was freed")
+        (dims, count), shape = indices.shape, self._shape
+        if dims != len(self._sizes) or values.numel() != count * shape.width:
+            raise RuntimeError(f"the sparse gradient of {self._name} is malformed")
+        if not shape.width * shape.index_limit:
+            return _UNFIT
+        if count != shape.stack:
+            self._shape = shape = shape._replace(stack=count)
+            self._in_order = torch.empty(4, count, dtype=torch.int64, device="cpu").unbind()[:2]
+        rows = indices if dims == 1 else indices[:1]
+        for dim in range(1, dims):
+            rows = torch.add(indices[dim], rows, alpha=self._sizes[dim])
+        return shape, values.contiguous(), *self._sorted(rows)
 
 
 class SparseBucket(GatheredBucket):
     """Its table has a row for each member that has a gradient, with the shape of that gradient's entries."""
 
     def _new_launch(self, spec: KernelSpec, kernels: Sequence[Kernel]) -> Launch:
+        self._entries: dict[int, _Entries] = {}
         return Launch(kernels, spec.signature(kernels, is_gathered=True), measures_rows=False)
 
-    def _entries(self, grad: Tensor, param: Tensor, name: Callable[[], str]) -> tuple[Any, ...]:
-        """The shape, the values, their rows in ascending order, and which value belongs to each row."""
-        is_alike = type(grad) is Tensor and grad.is_sparse and grad.device == self.spec.device
-        if not (is_alike and (dims := grad.sparse_dim()) and (sizes := grad.shape) == param.shape):
-            return _UNFIT
-        indices, values = core.sparse_parts(grad)
-        if checks().spans_of([indices, values]) is None:
-            raise RuntimeError(f"the storage of the sparse gradient of {name()} was freed")
-        count, width, limit = indices.shape[1], math.prod(sizes[dims:]), math.prod(sizes[:dims])
-        if values.shape[0] != count or values.numel() != count * width:
-            raise RuntimeError(f"the sparse gradient of {name()} is malformed")
-        if not width * limit:
-            return _UNFIT
-        rows = indices
-        if dims > 1:
-            rows = indices[:1]
-            for dim in range(1, dims):
-                rows = torch.add(indices[dim], rows, alpha=sizes[dim])
-        in_order = _sorted_on_host(rows, limit, name) if rows.is_cpu else None
-        # On a card, looking for an index out of range would make the host wait. The kernel passes over it.
-        return Shape(count, 1, width, limit), values.contiguous(), *(in_order or rows[0].sort(stable=True))
+    def _row(self, work: Work, index: int) -> tuple[Any, ...]:
+        grad, param, state = work.grads[index], work.params[index], work.states[index] or {}
+        kind = type(grad) is Tensor and grad.is_sparse and (grad.shape, grad.sparse_dim())
+        if not (kind and kind[1] and kind[0] == param.shape):
+            shape, values, *indices = _UNFIT
+        else:
+            if index not in self._entries or self._entries[index].kind != kind:
+                self._entries[index] = _Entries(work.describe(index), *kind)
+            shape, values, *indices = self._entries[index].of(grad)
+        return shape, values, param, *map(state.get, self.spec.variant.state_keys), *indices
 
     def bind(self, work: Work) -> dict[int, str]:
         indices = [index for index in sorted(self.groups) if work.grads[index] is not None]
@@ -69,10 +82,6 @@ class SparseBucket(GatheredBucket):
             self.launch.set_rows(range(len(indices)), self._scalar_rows(indices))
         if not indices:
             return {}
-        grads, *columns = self._columns(work)
-        found = [
-            self._entries(g, p, partial(work.describe, i)) for g, p, i in zip(grads, columns[0], indices)
-        ]
-        shapes, values, rows, order = map(list, zip(*found))
+        shapes, *columns = map(list, zip(*[self._row(work, index) for index in indices]))
         self.launch.set_shapes(shapes)
-        return self._bind_columns([values, *columns, rows, order])
+        return self._bind_columns(columns)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from optim_compile.runtime.checks import OverlapCheck
+from optim_compile.runtime.checks import OverlapCheck, checks
 from optim_compile.runtime.eligibility import Column, Extent, Order, Signature, obstacle
 from optim_compile.runtime.pointer_table import PointerTable
 
@@ -138,3 +138,11 @@ def test_a_copy_on_write_ends_before_its_address_is_taken(either_checks):
     original = torch.ones(4)
     lazy = torch._lazy_clone(original)
     assert memoryview(either_checks.spans_of([lazy])).cast("q")[0] != original.data_ptr()
+
+
+@pytest.mark.parametrize("limit", [1, 2, 1000, 2048, 5000, 1 << 25, 1 << 40, (1 << 63) - 1])
+@pytest.mark.parametrize("count", [0, 1, 700])
+def test_indices_sort_as_torch_sorts_them(limit, count):
+    indices, out = torch.randint(limit, (300,))[torch.randint(300, (count,))], torch.empty(4, count).long()
+    assert checks().sort_indices(indices.data_ptr(), count, limit, out.data_ptr())
+    assert torch.equal(out[:2], torch.stack(indices.sort(stable=True)))

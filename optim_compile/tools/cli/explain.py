@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from optim_compile.errors import first_line
 
-from ..explaining.report import FAULT_KINDS, Report
+from ..explaining.diagnosis import FAULT_KINDS
+from ..explaining.report import Report
 from ..measuring.parameter_sets import SETS, shapes_of
 from .arguments import (
     DTYPES,

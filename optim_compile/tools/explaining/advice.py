@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .report import Finding, Location
+from .diagnosis import Finding, Location
 
 
 class _Advice(NamedTuple):

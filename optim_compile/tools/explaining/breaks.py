@@ -18,9 +18,9 @@ from optim_compile.recording.traced_stepper import TracedStepper
 
 from ..harness.trial import Trial
 from . import advice
+from .diagnosis import Finding, Location
 from .locating import frames_in, location_in
 from .replica import without_kernels
-from .report import Finding, Location
 
 _MOST_BREAKS = 10
 _JUMPS = (ast.Continue, ast.Return, ast.Raise)

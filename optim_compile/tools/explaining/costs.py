@@ -9,8 +9,8 @@ from optim_compile.errors import KernelUnavailable
 from ..harness.trial import Trial
 from ..measuring.floor import floor_of, traffic_of
 from ..measuring.timing import medians
+from .diagnosis import Cost
 from .observer import StepObserver
-from .report import Cost
 
 _ROUNDS = 9
 

@@ -9,9 +9,9 @@ from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.strands import Strand
 
 from . import advice
+from .diagnosis import Fallback, Location
 from .locating import frames_in, location_in
 from .observer import StepObserver
-from .report import Fallback, Location
 
 _Cause = tuple[str, Location | None]
 

@@ -10,9 +10,9 @@ from optim_compile.lowerings.ir.program import Domain, Kind, LoweringError, Prog
 from optim_compile.lowerings.ir.stages import Loop, Schedule
 from optim_compile.lowerings.triton import printer as triton
 
+from .diagnosis import KernelUse, LoopSummary
 from .formatting import count_of
 from .observer import ObservedLaunch, Owner
-from .report import KernelUse, LoopSummary
 
 
 def _present(launch: ObservedLaunch) -> list[int]:

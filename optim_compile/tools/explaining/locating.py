@@ -11,7 +11,7 @@ import torch
 
 from optim_compile import lowerings, polyfills
 
-from .report import Location
+from .diagnosis import Location
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])

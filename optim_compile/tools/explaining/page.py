@@ -14,7 +14,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from rich.filesize import decimal
 
-from .report import Location, Report
+from .diagnosis import Diagnosis, Location
 from .sections import sections_of, summary_of
 
 _LINES_AROUND = 4
@@ -55,10 +55,10 @@ def _environment() -> Environment:
     return environment
 
 
-def fragment_of(reports: Sequence[Report]) -> str:
+def fragment_of(reports: Sequence[Diagnosis]) -> str:
     """Its styles touch nothing around it."""
     return _environment().get_template("page.html").render(reports=reports, is_page=False)
 
 
-def page_of(reports: Sequence[Report]) -> str:
+def page_of(reports: Sequence[Diagnosis]) -> str:
     return _environment().get_template("page.html").render(reports=reports, is_page=True)

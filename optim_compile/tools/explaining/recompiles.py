@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from ..harness.trial import params_of
 from . import advice
+from .diagnosis import Recompile
 from .locating import location_of_guard
-from .report import Recompile
 
 # A number costs one graph as a constant and one as a symbol. A third means that each value costs one.
 _ENDLESS = 3

@@ -23,12 +23,13 @@ from ..harness.trial import Trial, params_of, recording_fallbacks, seeded
 from . import schedules
 from .breaks import breaks_of
 from .costs import costs_of
+from .diagnosis import Compilation, Mismatch
 from .fallbacks import fallbacks_of
 from .kernels import kernel_uses
 from .observer import StepObserver, owners_by_address
 from .recompiles import RecompileLog, values_of
 from .replica import Replicator
-from .report import Compilation, Mismatch, Report
+from .report import Report
 
 # These are enough for the tracer to give up on a step that recompiles each time.
 STEPS = 10

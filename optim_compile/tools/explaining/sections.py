@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
+from .diagnosis import Cost, Diagnosis, Finding, KernelUse, Location
 from .formatting import count_of, duration, listed
-from .report import Cost, Finding, KernelUse, Location, Report
 
 _CODE_TITLES = {
     "graph": ("Per-parameter graph", "python"),
@@ -46,7 +46,7 @@ class Section(NamedTuple):
     blocks: list[Note | Table | Stages | Code | str]
 
 
-def summary_of(report: Report) -> str:
+def summary_of(report: Diagnosis) -> str:
     size = f"{count_of(report.parameters, 'parameter')}, {count_of(report.elements, 'element')}"
     return f"{size}. {count_of(report.steps, 'step')} on a copy, {report.setup}."
 
@@ -56,19 +56,19 @@ def _note(title: str, finding: Finding, is_fault: bool = True) -> Note:
     return Note(title, finding.location, finding.cause, finding.rewrite, detail, is_fault)
 
 
-def _mismatch(report: Report) -> Iterator[Note]:
+def _mismatch(report: Diagnosis) -> Iterator[Note]:
     if found := report.mismatch:
         what = f"state[{found.key!r}] of {found.parameter}" if found.key else found.parameter or "the step"
         yield Note(f"Step {found.step}: {what}", None, f"It {found.problem}.")
 
 
-def _breaks(report: Report) -> Iterator[Note | str]:
+def _breaks(report: Diagnosis) -> Iterator[Note | str]:
     yield from (_note(f"Break {number}", finding) for number, finding in enumerate(report.breaks, 1))
     if report.breaks:
         yield "A break can hide one that depends on its result, so run this again after a fix."
 
 
-def _recompiles(report: Report) -> Iterator[Note | Table]:
+def _recompiles(report: Diagnosis) -> Iterator[Note | Table]:
     rows = []
     for found in report.recompiles:
         owners = f" of {count_of(found.parameters, 'parameter')}" if found.parameters else ""
@@ -79,7 +79,7 @@ def _recompiles(report: Report) -> Iterator[Note | Table]:
     yield from (_note(found.value, found) for found in report.recompiles if not found.settles)
 
 
-def _fallbacks(report: Report) -> Iterator[Note]:
+def _fallbacks(report: Diagnosis) -> Iterator[Note]:
     for found in report.fallbacks:
         extent = "Part of the update of " if found.is_partial else ""
         yield _note(
@@ -87,7 +87,7 @@ def _fallbacks(report: Report) -> Iterator[Note]:
         )
 
 
-def _kernels(report: Report) -> Iterator[Stages | Code]:
+def _kernels(report: Diagnosis) -> Iterator[Stages | Code]:
     for number, kernel in enumerate(report.kernels, 1):
         title = f"Kernel {number} ({kernel.backend}): {kernel.name}"
         owners = f"{count_of(len(kernel.parameters), 'parameter')}: {listed(kernel.parameters)}"
@@ -105,7 +105,7 @@ def _cost_row(label: str, cost: Cost, floor: Cost) -> list[str]:
     ]
 
 
-def _costs(report: Report) -> Iterator[Table | str]:
+def _costs(report: Diagnosis) -> Iterator[Table | str]:
     if report.costs:
         floor = report.costs.get("memory floor", Cost())
         rows = [_cost_row(label, cost, floor) for label, cost in report.costs.items()]
@@ -115,7 +115,7 @@ def _costs(report: Report) -> Iterator[Table | str]:
             yield f"Besides its kernels, the compiled step runs torch's own ops: {listed(counted)}."
 
 
-def _compilations(report: Report) -> Iterator[Table | str]:
+def _compilations(report: Diagnosis) -> Iterator[Table | str]:
     if "stock" in report.compilations:
         rows = [
             [label, str(run.graphs), str(run.breaks), str(run.launches or ""), duration(run.seconds)]
@@ -125,7 +125,7 @@ def _compilations(report: Report) -> Iterator[Table | str]:
         yield from (f"{label} failed: {run.error}" for label, run in report.compilations.items() if run.error)
 
 
-def sections_of(report: Report) -> list[Section]:
+def sections_of(report: Diagnosis) -> list[Section]:
     builders = {
         "Differs from eager": _mismatch,
         "Graph breaks": _breaks,

@@ -8,7 +8,7 @@ from rich.syntax import Syntax
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from .report import Report
+from .diagnosis import Diagnosis
 from .sections import Code, Note, Stages, Table, sections_of, summary_of
 
 _WIDTH = 110
@@ -67,7 +67,7 @@ def _block(block: Note | Table | Stages | Code | str) -> RenderableType:
     return _stages(block) if isinstance(block, Stages) else _text(block, "dim")
 
 
-def renderable_of(report: Report) -> RenderableType:
+def renderable_of(report: Diagnosis) -> RenderableType:
     verdict = _text(report.verdict, "bold red" if report.faults else "bold green")
     # The verdict stays on one line, so that grep finds it and its path can be clicked.
     verdict.no_wrap, verdict.overflow = True, "ignore"
@@ -78,7 +78,7 @@ def renderable_of(report: Report) -> RenderableType:
     return Group(*parts)
 
 
-def text_of(report: Report) -> str:
+def text_of(report: Diagnosis) -> str:
     console = Console(width=_WIDTH, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         console.print(report, crop=False)
