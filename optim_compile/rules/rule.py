@@ -102,7 +102,7 @@ class Variant:
         return self.counter_keys + self.buffer_keys
 
     @cached_property
-    def founding_keys(self) -> tuple[str, ...]:
+    def initial_keys(self) -> tuple[str, ...]:
         """The state that a parameter's first step creates all at once."""
         late = {item.key for item in self.rule.state if item.start}
         return tuple(key for key in self.state_keys if key not in late)

@@ -35,10 +35,10 @@ class Slot:
 
 
 def lacks_state(variant: Variant, state: dict[str, Any] | None) -> bool:
-    for key in variant.founding_keys:
+    for key in variant.initial_keys:
         if state and state.get(key) is not None:
             return False
-    return bool(variant.founding_keys)
+    return bool(variant.initial_keys)
 
 
 def _refuse_state(work: Work, slot: Slot, key: str, wanted: str) -> Exception:
@@ -120,7 +120,7 @@ def is_expanded(tensor: Tensor) -> bool:
 def _slot(work: Work, index: int, group_index: int, variant: Variant, checks_storage: bool) -> Slot:
     param, grad, own = work.params[index], work.grads[index], work.states[index]
     rule, group, state = variant.rule, work.groups[group_index], own or {}
-    is_new = bool(variant.founding_keys) and (lacks_state(variant, own) or id(own) in work.unstarted)
+    is_new = bool(variant.initial_keys) and (lacks_state(variant, own) or id(own) in work.unstarted)
     pending = initial_state(rule, group, work.optimizer.defaults, param, grad) if is_new else {}
     if rule.can_adopt_state or param.dtype in FLOAT16:
         if checks_storage:  # State may start from the parameter, or from other state.

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from support import Pair, make_params, params_of, run_python, set_grads, step_checked
-from test_reroll import Loop
+from test_traced_steps import Loop
 
 import optim_compile as oc
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_same, make_params, params_of, set_grads, step_checked
-from test_reroll import Loop, adam, rebinds_state, tensor_counter
+from test_traced_steps import Loop, adam, rebinds_state, tensor_counter
 from torch._dynamo import config, utils
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._subclasses import FakeTensorMode

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import Pair, make_params, params_of, set_grads, step_checked
-from test_reroll import Loop
+from test_traced_steps import Loop
 
 import optim_compile as oc
 
