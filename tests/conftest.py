@@ -10,8 +10,8 @@ from support import HAS_CARD, seed_torch
 
 # Workers take whole files in this order, so that the short ones even out the end.
 LONGEST = [
-    *("ranks_agree", "install", "factored_and_layerwise", "contract", "parity", "polyfills", "explain"),
-    *("torch_compile", "distributed", "reroll", "generated_code", "options", "harness", "stacks", "cache"),
+    *("ranks_agree", "factored_and_layerwise", "torch_compile", "install", "polyfills", "parity", "explain"),
+    *("contract", "distributed", "reroll", "generated_code", "options", "harness", "stacks", "cache"),
 ]
 
 

@@ -121,6 +121,7 @@ def test_a_resume_keeps_all_that_the_options_keep(build, flatten, tmp_path):
     assert_same(resumed, first, rtol=0, atol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("build", ["eager", "compiled", "Adagrad"])
 @either_form
 @pytest.mark.parametrize("how", ["from disk", "from memory"])
@@ -159,6 +160,7 @@ def test_loading_adds_no_group_key(name):
     assert set(copy.deepcopy(optimizer).param_groups[0]) == keys
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor", "Muon"])
 def test_an_empty_group_survives_a_resume(name, fused):

@@ -28,6 +28,7 @@ from optim_compile.adapters import core
 from optim_compile.adapters.distributed import local, whole
 from optim_compile.ranks import agreement, transport
 from optim_compile.step.eager import slot_updates
+from optim_compile.step.spec import KernelSpec
 from optim_compile.tools.harness.launches import count_launches
 
 RANKS, ODD = 4, 1  # the odd rank is the one that differs
@@ -590,4 +591,6 @@ def fsdp1_hides_its_shards(when):
 
 
 if __name__ == "__main__":
+    # Each new optimizer would trace the rule of `WithTotals` again on each rank, and that rule never changes.
+    KernelSpec.lower = cache(KernelSpec.lower)
     CASES.run_forked(Path(sys.argv[1]), RANKS)

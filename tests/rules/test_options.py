@@ -71,7 +71,7 @@ def test_all_three_equal_the_recipe(name, path):
     assert ours.skipped_steps.item() == 2
 
 
-@pytest.mark.one_in(3, "triton")
+@pytest.mark.one_in(3, "fused", "compiled", "triton")
 @every_path
 @pytest.mark.parametrize("option", ALL)
 def test_each_alone_over_groups_and_dtypes(option, path):

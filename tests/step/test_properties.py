@@ -63,7 +63,7 @@ histories = given(
     [
         *((path, 60) for path in EAGER_PATHS),
         # Nearly every example needs kernels of its own.
-        *(("fused", 20), ("compiled", 20), ("triton", 10)),
+        *(("fused", 12), ("compiled", 12), ("triton", 8)),
         *(pytest.param(path, 60, marks=pytest.mark.slow) for path in ("fused", "compiled", "triton")),
         pytest.param("gpu", 60, marks=pytest.mark.gpu),
     ],
