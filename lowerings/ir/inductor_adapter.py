@@ -7,11 +7,13 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import TracingContext, tracing
 from torch._inductor import ir
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V, ops
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -34,7 +36,9 @@ def outside_user_modes() -> Iterator[None]:
 def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
     """Returns `function` as a graph of decomposed ATen ops that mutates nothing."""
     functional = torch.func.functionalize(function, remove="mutations_and_views")
-    return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
+    # Without a tracing context, `make_fx` builds a new fake mode for each op.
+    with tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
+        return make_fx(functional, decomposition_table=select_decomp_table())(*examples)
 
 
 def last_node() -> torch.fx.Node:

@@ -1,9 +1,9 @@
 """Adadelta (Zeiler, 2012)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -42,7 +42,7 @@ class Adadelta(RuleOptimizer, torch.optim.Adadelta):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")

@@ -1,10 +1,10 @@
 """Adafactor (Shazeer and Stern, 2018): a matrix keeps second moments for its rows and columns only."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from optim_compile.rules.ops import at_least, at_most, mean_square, where
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Number, Params, RuleOptimizer, arguments, require_one_element
@@ -60,7 +60,7 @@ class Adafactor(RuleOptimizer, torch.optim.Adafactor):
         foreach: bool | None = None,
         maximize: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_one_element("lr", lr)

@@ -1,10 +1,10 @@
 """Adagrad (Duchi et al., 2011)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from optim_compile.rules.new_state import initial_state
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 from optim_compile.step.blank_averages import states_of
 
@@ -44,7 +44,7 @@ class Adagrad(RuleOptimizer, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")

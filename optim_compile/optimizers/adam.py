@@ -5,7 +5,9 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
@@ -56,7 +58,7 @@ class Adam(RuleOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")
@@ -85,7 +87,7 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(params, **arguments(locals()), decoupled_weight_decay=True, **options)
 

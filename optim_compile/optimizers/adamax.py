@@ -1,9 +1,9 @@
 """Adamax: Adam under the infinity norm (Kingma and Ba, 2015)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
@@ -43,7 +43,7 @@ class Adamax(RuleOptimizer, torch.optim.Adamax):
         differentiable: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")

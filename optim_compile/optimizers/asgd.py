@@ -1,10 +1,10 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from optim_compile.rules.ops import at_least, where
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -55,7 +55,7 @@ class ASGD(RuleOptimizer, torch.optim.ASGD):
         capturable: bool = False,
         *,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "weight_decay")

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.rules.new_state import make_counter
@@ -85,7 +86,7 @@ class RuleOptimizer(SteppedOptimizer):
         if "rule" in vars(cls) and cls.__module__.rpartition(".")[0] == __package__:
             cls.rule = cls.rule.named(cls.__name__)
 
-    def __init__(self, params: Params, defaults: dict[str, Any], **options: Any) -> None:
+    def __init__(self, params: Params, defaults: dict[str, Any], **options: Unpack[OptionKeywords]) -> None:
         if defaults.get("fused"):
             if defaults.get("differentiable"):
                 raise RuntimeError("`fused` does not support `differentiable`")

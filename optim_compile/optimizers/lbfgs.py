@@ -5,7 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.runtime.lists import Lists
 from optim_compile.step.procedures.flat_vectors import FlatParameters, Vector, columns_of, largest_of
 from optim_compile.step.procedures.lbfgs_memory import Memory
@@ -183,7 +185,7 @@ class LBFGS(ProcedureOptimizer, torch.optim.LBFGS):
         *,
         maximize: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         max_eval = max_iter * 5 // 4 if max_eval is None else max_eval
         defaults = arguments(locals())

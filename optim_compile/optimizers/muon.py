@@ -7,7 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime.lists import Lists
 from optim_compile.step.obstacles import refuse_fused_on_meta
@@ -156,7 +158,7 @@ class Muon(ProcedureOptimizer, torch.optim.Muon):
         adjust_lr_fn: str | None = None,
         *,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_one_element("lr", lr)

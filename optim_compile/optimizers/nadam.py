@@ -1,9 +1,9 @@
 """NAdam: Adam with Nesterov momentum and a momentum schedule (Dozat, 2016)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
@@ -55,7 +55,7 @@ class NAdam(RuleOptimizer, torch.optim.NAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay", "momentum_decay")

@@ -1,10 +1,10 @@
 """RAdam: Adam with its variance rectified (Liu et al., 2020)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from optim_compile.rules.ops import at_least, where
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_non_negative
@@ -59,7 +59,7 @@ class RAdam(RuleOptimizer, torch.optim.RAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "weight_decay")

@@ -1,9 +1,9 @@
 """RMSprop (Tieleman and Hinton, 2012) and its centered form (Graves, 2013)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -57,7 +57,7 @@ class RMSprop(RuleOptimizer, torch.optim.RMSprop):
         differentiable: bool = False,
         *,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "eps", "momentum", "weight_decay", "alpha")

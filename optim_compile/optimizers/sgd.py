@@ -1,10 +1,10 @@
 """Stochastic gradient descent, with the momentum of Polyak (1964) or Sutskever et al. (2013)."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from optim_compile.rules.ops import where
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Elements, Hypers, Rule, State
 
 from .base import Number, Params, RuleOptimizer, arguments, require_non_negative
@@ -45,7 +45,7 @@ class SGD(RuleOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_non_negative(defaults, "lr", "momentum", "weight_decay")

@@ -1,9 +1,9 @@
 """Adam on the entries that a sparse gradient names. The moments of the others do not decay."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.rule import Buffer, Counter, Elements, Hypers, Rule, State
 
 from .base import Betas, Number, Params, RuleOptimizer, arguments, require_betas, require_one_element
@@ -47,7 +47,7 @@ class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
         maximize: bool = False,
         *,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         defaults = arguments(locals())
         require_one_element("lr", lr)

@@ -16,7 +16,7 @@ from support import (
 )
 
 import optim_compile as oc
-from optim_compile.runtime.fallbacks import Options
+from optim_compile.runtime.fallbacks import Fallbacks
 from optim_compile.runtime.lists import EagerLists, KernelLists
 
 # Whole matrices in a tile, whole rows in a tile, rows longer than a tile; one band and several.
@@ -162,7 +162,7 @@ def test_the_same_bits_on_any_number_of_threads(name):
 
 
 def lists_for(path):
-    return KernelLists("test", Options(strict=True, backend="triton" if path == "triton" else None))
+    return KernelLists("test", "triton" if path == "triton" else None, Fallbacks(strict=True))
 
 
 def sum_and_largest(x):
@@ -219,7 +219,7 @@ def test_lists_mix_dtypes_scalars_and_eager_rows(path):
         return [targets, sources], [[1.0, 2.0, 3.0, 4.0], torch.tensor(0.5, device=device_of(path))]
 
     ours, expected = operands(), operands()
-    lists = KernelLists("test", Options(backend="triton" if path == "triton" else None))
+    lists = KernelLists("test", "triton" if path == "triton" else None, Fallbacks(strict=False))
     with pytest.warns(oc.FallbackWarning, match="layout"):
         results = lists.apply(scale_and_measure, *ours)
     torch.testing.assert_close(results, EagerLists().apply(scale_and_measure, *expected), rtol=1e-6, atol=0)

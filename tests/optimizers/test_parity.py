@@ -27,6 +27,7 @@ from support import (
 )
 
 import optim_compile as oc
+from optim_compile.step.eager import batch, slot_updates
 
 
 @pytest.mark.one_in(6, "triton")
@@ -243,7 +244,7 @@ def test_differentiable_through_betas_and_weight_decay():
 @every_config
 def test_eager_with_scalars_that_stay_tensors(config, path, monkeypatch):
     """What `capturable` does on a GPU: no counter or hyperparameter is read on the host."""
-    for module in (oc.eager.slot_updates, oc.eager.batch):
+    for module in (slot_updates, batch):
         monkeypatch.setattr(module, "is_on_host", lambda tensor: False)
     name = config.cls.__name__
     ours, stock = (build(name, side, make_params(), **config.arguments()) for side in (path, "stock"))

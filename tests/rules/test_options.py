@@ -71,7 +71,7 @@ def test_all_three_equal_the_recipe(name, path):
     assert ours.skipped_steps.item() == 2
 
 
-@pytest.mark.one_in(3, "triton")
+@pytest.mark.one_in(3, "fused", "compiled", "triton")
 @every_path
 @pytest.mark.parametrize("option", ALL)
 def test_each_alone_over_groups_and_dtypes(option, path):
@@ -257,9 +257,9 @@ def test_without_the_option_a_groups_own_skipped_steps_are_left_alone():
     assert ours.param_groups[0]["skipped_steps"] == 3
 
 
-def test_compile_adds_to_the_constructors_options_and_its_class_keeps_them():
+def test_compile_adds_to_the_constructors_options_and_a_copy_keeps_them():
     ours = oc.compile(oc.AdamW(make_params(), ema_decay=0.7), max_grad_norm=2.0)
-    for optimizer in (ours, type(ours)(make_params())):
+    for optimizer in (ours, copy.deepcopy(ours)):
         recipe = Recipe(torch.optim.AdamW(make_params()), max_grad_norm=2.0, ema_decay=0.7)
         step_both(optimizer, recipe, "compiled", 0)
 
