@@ -89,7 +89,7 @@ def _leaves(variables: Sequence[Variable]) -> list[Any]:
     return [x for value in map(_example, variables) for x in (value if isinstance(value, list) else [value])]
 
 
-def _is_integer(x: Any) -> bool:
+def _is_integer(x: object) -> bool:
     if isinstance(x, Tensor):
         return not (x.is_floating_point() or x.is_complex())
     return isinstance(x, (int, torch.SymInt))

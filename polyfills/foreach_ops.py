@@ -10,7 +10,7 @@ from . import tensor_ops
 from .tensor_ops import Scalar, with_scalar
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, (list, tuple))
 
 
@@ -22,13 +22,13 @@ def _rows(operands: Sequence[Any]) -> list[tuple[Any, ...]]:
     return list(zip(*columns))
 
 
-def _add(input: Tensor, other: Any, alpha: Scalar = None) -> Tensor:
+def _add(input: Tensor, other: object, alpha: Scalar = None) -> Tensor:
     return (
         with_scalar(torch.add, input, other) if alpha is None else tensor_ops.add(input, other, alpha=alpha)
     )
 
 
-def _sub(input: Tensor, other: Any, alpha: Scalar = None) -> Tensor:
+def _sub(input: Tensor, other: object, alpha: Scalar = None) -> Tensor:
     return (
         with_scalar(torch.sub, input, other) if alpha is None else tensor_ops.sub(input, other, alpha=alpha)
     )
@@ -43,7 +43,7 @@ def _addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Scalar) -> 
 
 
 def _out_of_place(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-    def polyfill(*operands: Any) -> tuple[Tensor, ...]:
+    def polyfill(*operands: object) -> tuple[Tensor, ...]:
         return tuple([op(*row) for row in _rows(operands)])
 
     return polyfill
@@ -56,7 +56,7 @@ def _needs_autograd(rows: list[tuple[Any, ...]]) -> bool:
 
 
 def _in_place(op: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
-    def polyfill(self: Sequence[Tensor], *operands: Any) -> Sequence[Tensor]:
+    def polyfill(self: Sequence[Tensor], *operands: object) -> Sequence[Tensor]:
         rows = _rows((self, *operands))
         if not torch.compiler.is_dynamo_compiling() or _needs_autograd(rows):
             for row in rows:

@@ -31,7 +31,7 @@ class SharedPatch:
 
 
 @contextmanager
-def replaced_item(table: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[None]:
+def replaced_item(table: MutableMapping[Any, Any], key: object, value: object) -> Iterator[None]:
     original = table.get(key, _MISSING)
     table[key] = value
     try:

@@ -237,7 +237,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
     return (tensor_to_scalar if isinstance(input, Tensor) else scalar_to_tensor)(input, exponent)
 
 
-def store(op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def store(op: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object) -> Tensor:
     """The in-place form of `op`."""
     result = op(input.clone(), *args, **kwargs)  # autograd may need the old values
     check_cast(result.dtype, input.dtype)

@@ -21,7 +21,7 @@ from torch.fx import Graph, Node, map_arg
 from . import table
 
 
-def overload_name(target: Any) -> str | None:
+def overload_name(target: object) -> str | None:
     """`add.List` for `aten._foreach_add.List`, and None for what is not a foreach overload."""
     prefix, _, name = str(target).partition("._foreach_")
     return name if prefix == "aten" and isinstance(target, torch._ops.OpOverload) else None
@@ -105,7 +105,7 @@ def _is_safe_in_place(graph: Graph) -> bool:
     return True
 
 
-def _fake_results(fake_mode: Any, op: Any, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+def _fake_results(fake_mode: Any, op: Any, *args: object, **kwargs: object) -> list[torch.Tensor]:
     with fake_mode:
         return table.apply(table.FALLBACKS[str(overload_name(op))], *args, **kwargs)
 

@@ -14,7 +14,7 @@ _BINARY = ("add", "sub", "mul", "div", "pow", "clamp_min", "clamp_max")
 
 
 def _scaled(op: Callable[..., Tensor], combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def row(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> Tensor:
+    def row(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: object) -> Tensor:
         if not isinstance(value, Tensor):
             return op(input, tensor1, tensor2, value=value)
         dtype = op(input, tensor1, tensor2).dtype

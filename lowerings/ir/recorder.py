@@ -82,7 +82,7 @@ class Recorder:
             return all(self._is_exactly(arg, dtype) for arg in x.args if arg.dtype != torch.bool)
         return x.op == _rounding_to(dtype) or self._stored_dtypes.get(x) == dtype
 
-    def to_dtype(self, x: Value, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Value:
+    def to_dtype(self, x: Value, dtype: torch.dtype, *args: object, **kwargs: object) -> Value:
         if dtype in (torch.bfloat16, torch.float16):  # held in a float32
             if self._is_exactly(x, dtype):
                 return x

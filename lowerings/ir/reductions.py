@@ -73,7 +73,7 @@ def _var(
 
 
 def _extreme(whole: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def extreme(x: Tensor, *others: Any, **options: Any) -> Tensor:
+    def extreme(x: Tensor, *others: object, **options: object) -> Tensor:
         if options or not all(isinstance(other, Tensor) for other in others):
             raise LoweringError("a kernel has no indices to return; use amax or amin")
         return pairwise(x, *others) if others else whole(x)

@@ -109,7 +109,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     )
 
 
-def without_hooks(step: Any) -> Any:
+def without_hooks(step: object) -> Any:
     """A class's `step` as it was written, before torch wrapped it to run hooks."""
     while type(step) is FunctionType and step.__code__ is _HOOK_WRAPPER:  # A proxy has that code too.
         step = step.__wrapped__  # type: ignore[attr-defined]
@@ -138,7 +138,7 @@ def is_step_code(code: CodeType | None) -> bool:
     return code in _step_codes
 
 
-def is_scheduler_wrapper(step: Any) -> bool:
+def is_scheduler_wrapper(step: object) -> bool:
     code = getattr(step, "__code__", None)
     return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
 

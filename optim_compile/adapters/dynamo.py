@@ -74,7 +74,7 @@ def compile_whole(
     stock: Any = type(converter)
 
     # Dynamo calls its converter with the compile lock held, so no other thread traces with these settings.
-    def convert(*args: Any, **kwargs: Any) -> Any:
+    def convert(*args: object, **kwargs: object) -> Any:
         with config.patch(_SETTINGS), _calling_key_at(), while_tracing():
             return stock.__call__(*args, **kwargs)
 
@@ -82,7 +82,7 @@ def compile_whole(
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
     compiled = context(FunctionType(code, function.__globals__))
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         try:
             return compiled(*args)
         except RuntimeError as error:
@@ -134,7 +134,7 @@ def is_bypassed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def makes_tensor_from_data(target: Any) -> bool:
+def makes_tensor_from_data(target: object) -> bool:
     return target is torch.tensor or target is torch._refs.tensor
 
 

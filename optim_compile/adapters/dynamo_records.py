@@ -14,11 +14,11 @@ from torch._dynamo.variables import UserFunctionVariable
 from .dynamo import Break, compile_whole
 
 
-def _stop(*args: Any) -> NoReturn:
+def _stop(*args: object) -> NoReturn:
     raise RuntimeError("only the trace was wanted")
 
 
-def first_break(function: Callable[..., Any], *args: Any) -> Break | None:
+def first_break(function: Callable[..., Any], *args: object) -> Break | None:
     """Traces the call, and does not run its graph."""
     try:
         compile_whole(function, _stop)(*args)

@@ -14,7 +14,7 @@ leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: object, kind: type) -> Any:
     return _pytree.tree_map_only(kind, function, tree)
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from . import core
 
 
-def _bytes_in(tree: Any) -> int:
+def _bytes_in(tree: object) -> int:
     return sum(core.stored_bytes(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
 
 

@@ -18,7 +18,7 @@ from .optimizer import options_of, stepper_of
 from .wrappers import unwrapped
 
 
-def _averages(optimizer: Any, model: Module) -> dict[Tensor, Tensor]:
+def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
     """A parameter that has never been updated has none, and stands for itself."""
     reshard(model)
     owned = [param for group in optimizer.param_groups for param in group["params"]]

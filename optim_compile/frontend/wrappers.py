@@ -22,7 +22,7 @@ def _is_a(cls: type, package: str, name: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _is_wrapper(cls: Any) -> bool:
+def _is_wrapper(cls: type) -> bool:
     return any(_is_a(cls, package, name) for name, package in _WRAPPERS.items())
 
 
@@ -31,7 +31,7 @@ def _inner(wrapper: Any) -> Optimizer | None:
     return wrapper.optimizer if _is_wrapper(cls) else distributed.inside_zero(wrapper)
 
 
-def _drop_restored_step(optimizer: Any) -> None:
+def _drop_restored_step(optimizer: Optimizer) -> None:
     """After a scaled step, Accelerate leaves the class's own `step` on the instance. It replaces nothing."""
     if vars(optimizer).get("step") == MethodType(type(optimizer).step, optimizer):
         del optimizer.step
@@ -81,7 +81,7 @@ class _RebindBeforeScaling:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, optimizer: Any, value: bool) -> None:
+    def __set__(self, optimizer: Optimizer, value: bool) -> None:
         vars(optimizer)[self._name] = value
 
     def __get__(self, optimizer: Any, owner: Any) -> Any:
@@ -100,7 +100,7 @@ class _RebindBeforeScaling:
         return getattr(super(_compiled_base(optimizer), optimizer), self._name)
 
 
-def _compiled_base(optimizer: Any) -> type:
+def _compiled_base(optimizer: Optimizer) -> type:
     return next(cls for cls in type(optimizer).__mro__ if "_uncompiled" in vars(cls))
 
 

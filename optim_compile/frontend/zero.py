@@ -39,7 +39,7 @@ hooks: list[RemovableHandle] = []
 
 
 @core.never_traced
-def _join_watched(outer: Any) -> None:
+def _join_watched(outer: object) -> None:
     if distributed.inside_zero(outer) in _watched:
         join(outer)
 

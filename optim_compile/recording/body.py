@@ -60,7 +60,7 @@ class Body:
             for number, (tensor, item) in enumerate(zip(tensors, self.inputs))
         }
 
-        def read(value: Any) -> Any:
+        def read(value: object) -> Any:
             return registers[value.number] if isinstance(value, Register) else value
 
         for (name, args, kwargs, result, dtype, fills), label in zip(self.instructions, self.labels):
@@ -103,7 +103,7 @@ def body_of(strand: Strand) -> tuple[Body, list[Any]]:
     numbers = {cell: number for number, cell in enumerate(strand.operands)}
     temporaries: dict[Cell, int] = {}
 
-    def encode(value: Any, is_literal: bool = False) -> Any:
+    def encode(value: object, is_literal: bool = False) -> Any:
         if isinstance(value, Cell) and value not in strand.borrowed:
             return Register(
                 numbers[value] if value in numbers else temporaries.setdefault(value, -1 - len(temporaries))

@@ -45,7 +45,7 @@ class Op:
         return self.call is not None and self.call.name in reducing.FUNCTIONS
 
 
-def _instances(tree: Any, kind: type) -> list[Any]:
+def _instances(tree: object, kind: type) -> list[Any]:
     found: list[Any] = []
     map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
     return found
@@ -117,7 +117,7 @@ class Dataflow:
             )
 
     @staticmethod
-    def _is_alias(result: Any, source: Tensor) -> bool:
+    def _is_alias(result: object, source: Tensor) -> bool:
         return (
             isinstance(result, Tensor)
             and _shares_storage(result, source)
@@ -136,7 +136,7 @@ class Dataflow:
             name = f"{name} (of each)"
         count = max(len(value) for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple)))
 
-        def at(value: Any, index: int) -> Any:
+        def at(value: object, index: int) -> Any:
             return value[index] if isinstance(value, (list, tuple)) else value
 
         self.values[node] = [

@@ -69,7 +69,7 @@ class _GroupLaunch:
         self._launch.set_rows(range(self._count), scalar_rows)
         self._launch.set_shapes([_shape_of(strand.largest, group.kernel) for strand in group.strands])
 
-    def __call__(self, operands: list[Tensor], scalars: Sequence[Any]) -> None:
+    def __call__(self, operands: list[Tensor], scalars: Sequence[float | Tensor]) -> None:
         count = self._count
         try:
             if rejected := self._launch.bind(

@@ -24,7 +24,7 @@ _FORMS = {
 }
 
 
-def _is_literal(value: Any) -> bool:
+def _is_literal(value: object) -> bool:
     items = value if isinstance(value, (list, tuple)) else [value]
     return all(isinstance(item, (int, float, str, torch.dtype, type(None))) for item in items)
 
@@ -40,7 +40,7 @@ def _span(dim: Any, source: Tensor, result: Tensor) -> dict[str, Any] | None:
     return {"dim": dims, "keepdim": True} if dims in ((-1,), (-2,), (-2, -1)) else None
 
 
-def canonical(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Call | None:
+def canonical(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> Call | None:
     """The first argument is a cell."""
     source = getattr(args[0], "example", None) if args else None
     if name not in _FORMS or not isinstance(source, Tensor) or not isinstance(result, Tensor):

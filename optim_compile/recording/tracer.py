@@ -107,7 +107,7 @@ class Tracer:
             raise _GiveUp
         runners: list[GraphRunner] = []
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> Any:
             is_reused = bool(runners)
             if not is_reused:  # here, and not while Dynamo's tracing modes are on
                 with dynamo.compile_lock:

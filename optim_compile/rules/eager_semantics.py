@@ -192,7 +192,7 @@ def _as_traced(
     return map_leaves(lambda x: torch.float32 if x in _HALF else x, (args, kwargs), torch.dtype)
 
 
-def _rounded_operand(x: Any, dtype: torch.dtype) -> Any:
+def _rounded_operand(x: object, dtype: torch.dtype) -> Any:
     if isinstance(x, (Scalar, Tensor)):
         return _rounded(x.held if isinstance(x, Scalar) else x, dtype)
     with tracing.untraced():

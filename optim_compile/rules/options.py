@@ -28,7 +28,7 @@ class OptionKeywords(TypedDict, total=False):
     process_group: ProcessGroup | None
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 

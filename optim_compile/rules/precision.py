@@ -64,7 +64,7 @@ def _with_buffers_in(rule: Rule, dtype: torch.dtype, keys: tuple[str, ...]) -> R
     return replace(rule, state=tuple(state))
 
 
-def _rounded(x: Any, counter: Any, stream: int) -> Any:
+def _rounded(x: object, counter: Any, stream: int) -> Any:
     if not isinstance(x, Tensor):  # a list that acts like one
         return handle_torch_function(_rounded, (x,), x, counter, stream)
     rounded = round_stochastically(local(x), counter, stream)

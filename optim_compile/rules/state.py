@@ -27,7 +27,7 @@ class RuleState:
         object.__setattr__(self, "_buffer_keys", buffer_keys)
         self.__dict__.update(values)
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         values = self.__dict__
         if key in self._buffer_keys:
             if value is not values[key]:  # `+=` assigns the tensor that it has changed

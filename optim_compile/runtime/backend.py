@@ -90,7 +90,7 @@ def common_manifest(schedule: Schedule, source: str) -> Manifest:
     }
 
 
-def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def profiled(name: str, function: Callable[..., Any], *args: object) -> Any:
     if not core.profiler_is_on():
         return function(*args)
     with torch.profiler.record_function(name):

@@ -1,7 +1,6 @@
 """The one way in which a kernel is run."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -80,7 +79,7 @@ class Launch:
 
     def run(
         self,
-        scalars: Sequence[Any],
+        scalars: Sequence[float | Tensor],
         found_inf: Tensor | None = None,
         number: int = 0,
         stage: int = ALL_STAGES,

@@ -37,7 +37,7 @@ class Lists(Protocol):
         """
 
 
-def _scalars_of(row: int, scalars: Sequence[Any]) -> list[Any]:
+def _scalars_of(row: int, scalars: Sequence[float | Tensor]) -> list[Any]:
     return [value[row] if isinstance(value, list) else value for value in scalars]
 
 
@@ -94,7 +94,7 @@ class _Call:
     """The launches of one function on lists of one length. It serves while they take all their rows."""
 
     def __init__(
-        self, function: Function, columns: Columns, scalars: Sequence[Any], backend: str | None
+        self, function: Function, columns: Columns, scalars: Sequence[float | Tensor], backend: str | None
     ) -> None:
         self.has_own_scalars = any(isinstance(value, list) for value in scalars)
         self.eager: dict[int, str] = {}  # These rows run eagerly, each for its reason.
@@ -153,7 +153,7 @@ class KernelLists:
                 launch.release()
 
 
-def _run(call: _Call, function: Function, columns: Columns, scalars: Sequence[Any]) -> Tensor:
+def _run(call: _Call, function: Function, columns: Columns, scalars: Sequence[float | Tensor]) -> Tensor:
     count, parts = len(columns[0]), list[tuple[Sequence[int], Tensor]]()
     eager = [
         (

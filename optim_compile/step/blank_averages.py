@@ -59,7 +59,7 @@ def has_blanks(optimizer: Optimizer) -> bool:
     return any(map(is_blank, averages))
 
 
-def _is_zero(lr: Any) -> bool:
+def _is_zero(lr: object) -> bool:
     return (not isinstance(lr, Tensor) or is_on_host(lr)) and bool(lr == 0)
 
 

@@ -34,7 +34,7 @@ def scalar_rows(work: Work, has_new_state: bool) -> list[Any]:
     return rows if PLAIN_NUMBERS.issuperset(map(type, rows)) else list(map(_checked_scalar, rows))
 
 
-def _checked_scalar(value: Any) -> Any:
+def _checked_scalar(value: object) -> Any:
     if isinstance(value, Tensor) and value.numel() != 1:
         raise RuntimeError(f"a tensor hyperparameter must have one element, not {value.numel()}")
     if not isinstance(value := as_python(value), (Tensor, Real)):

@@ -109,7 +109,7 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
                     tensor.copy_(state[key])
 
 
-def _nothing(*args: Any) -> None:
+def _nothing(*args: object) -> None:
     pass
 
 

@@ -15,7 +15,7 @@ from .declarations import declarations, has_dtensors, needs_arguments
 
 
 @core.constant_while_tracing
-def _layout_text(*fields: Any) -> str:
+def _layout_text(*fields: object) -> str:
     return repr(fields)
 
 

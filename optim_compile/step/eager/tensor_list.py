@@ -71,7 +71,7 @@ class TensorList:
             return Scalar(ScalarList(numbers), float if isinstance(results[0], float) else int)
         raise TypeError(f"`{name}` differs between parameters, so this rule needs foreach=False")
 
-    def _foreach_argument(self, name: str, value: Any) -> Any:
+    def _foreach_argument(self, name: str, value: object) -> Any:
         if isinstance(value, TensorList):
             return value.tensors
         if type(value) is float and name in _WRAP_A_NUMBER and len(self.tensors) > 2:
@@ -82,7 +82,7 @@ class TensorList:
             return [value] * len(self.tensors)
         return value
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> "TensorList":
+    def _call(self, name: str, *args: object, **kwargs: object) -> "TensorList":
         foreach = _foreach_op(name) if self.uses_foreach else None
         for key, value in kwargs.items():
             if key not in tensor_ops.SCALAR_KEYWORDS:
@@ -107,7 +107,7 @@ class TensorList:
             return self if is_same else each
         return self if name[-1] == "_" else type(self)(result)
 
-    def to(self, *args: Any, **kwargs: Any) -> "TensorList":
+    def to(self, *args: object, **kwargs: object) -> "TensorList":
         return self if args == (self.dtype,) and not kwargs else self._call("to", *args, **kwargs)
 
     def _squared_norms(self, are_means: bool) -> "TensorList":
@@ -150,13 +150,13 @@ class TensorList:
     def __pos__(self) -> "TensorList":
         return self
 
-    def _rsub(self, other: Any) -> "TensorList":
+    def _rsub(self, other: object) -> "TensorList":
         return self.neg().add_(other) if self.dtype.is_floating_point else self.neg().add(other)
 
-    def _rdiv(self, other: Any) -> "TensorList":
+    def _rdiv(self, other: object) -> "TensorList":
         return self.reciprocal().mul_(other)
 
-    def _rpow(self, base: Any) -> "TensorList":
+    def _rpow(self, base: object) -> "TensorList":
         if not self.dtype.is_floating_point or isinstance(base, Tensor):
             return self._each(pow, (base, self), {})
         return type(self)(torch._foreach_pow(self._foreach_argument("pow", base), list(self.tensors)))
@@ -199,10 +199,10 @@ class ScalarList(TensorList):
         keywords = {key: getattr(v, "vector", v) for key, v in kwargs.items()}
         return ScalarList(function(*[getattr(value, "vector", value) for value in args], **keywords))
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> TensorList:
+    def _call(self, name: str, *args: object, **kwargs: object) -> TensorList:
         return self._each(getattr(Tensor, name), (self, *args), kwargs)
 
-    def _rpow(self, base: Any) -> TensorList:
+    def _rpow(self, base: object) -> TensorList:
         return self._each(pow, (base, self), {})
 
 
@@ -212,7 +212,7 @@ def _for_torch(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[An
 
 
 def _method(name: str) -> Callable[..., TensorList]:
-    def method(self: TensorList, *args: Any, **kwargs: Any) -> TensorList:
+    def method(self: TensorList, *args: object, **kwargs: object) -> TensorList:
         if Scalar in map(type, args) or (kwargs and Scalar in map(type, kwargs.values())):
             (_, *operands), kwargs = without_scalars((self, *args), kwargs)
             return self._call(name, *operands, **kwargs)
@@ -225,7 +225,7 @@ def _vector_operator(name: str) -> Callable[..., TensorList]:
     """A short cut for the maths on scalars, which is most of the ops of a rule with norms."""
     on_vector, in_general = getattr(Tensor, name), getattr(TensorList, name)
 
-    def operator(self: ScalarList, other: Any) -> TensorList:
+    def operator(self: ScalarList, other: object) -> TensorList:
         if type(other) is float:
             return ScalarList(on_vector(self.vector, other))
         if type(other) is ScalarList:
