@@ -39,7 +39,9 @@ def _keys_of(tensor: Tensor) -> int:
 
 @contextmanager
 def _outside_modes(is_inference: bool = False) -> Iterator[None]:
-    with untraced(), torch.inference_mode(is_inference):
+    # Inside a custom op, the layer that shares version counters between views is switched off.
+    with_views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with untraced(), with_views, torch.inference_mode(is_inference):
         yield
 
 

@@ -20,6 +20,7 @@ from optim_compile.adapters.stock_steps import has_attributes
 from optim_compile.errors import KernelUnavailable
 
 from . import cpp_backend, memory
+from .backend import COMPILE_RANGE, profiled
 
 _grad_of = attrgetter("grad")
 
@@ -69,7 +70,7 @@ def _load() -> Checks:
 
 @cache
 def checks() -> Checks:
-    return _load()
+    return profiled(COMPILE_RANGE, _load)
 
 
 class OverlapCheck:

@@ -5,6 +5,7 @@ from array import array
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn import Parameter
 
 from optim_compile.runtime.checks import OverlapCheck, checks
@@ -146,3 +147,18 @@ def test_indices_sort_as_torch_sorts_them(limit, count):
     indices, out = torch.randint(limit, (300,))[torch.randint(300, (count,))], torch.empty(4, count).long()
     assert checks().sort_indices(indices.data_ptr(), count, limit, out.data_ptr())
     assert torch.equal(out[:2], torch.stack(indices.sort(stable=True)))
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.inference_mode,
+        torch._C._AutoDispatchBelowADInplaceOrView,
+        FakeTensorMode,
+        lambda: torch.device("meta"),
+    ],
+)
+def test_the_checks_in_cpp_load_wherever_the_first_step_is_taken(context):
+    checks.cache_clear()
+    with context():
+        assert checks().bind is not None
