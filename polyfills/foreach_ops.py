@@ -49,7 +49,7 @@ def _out_of_place(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]
     return polyfill
 
 
-def _needs_autograd(rows: list[tuple[Any, ...]]) -> bool:
+def _needs_autograd(rows: list[tuple[object, ...]]) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(x, Tensor) and x.requires_grad for row in rows for x in row
     )

@@ -27,13 +27,13 @@ Reader = Callable[[Any], Any]
 
 class Route(NamedTuple):
     polyfill: Callable[..., Any]
-    args: Sequence[Any]
+    args: Sequence[object]
     kwargs: dict[str, Any]
     # The values that eager takes as numbers, and so refuses if they have dimensions.
-    scalars: Sequence[Any]
+    scalars: Sequence[object]
 
 
-def _route_single(name: str, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Route | None:
+def _route_single(name: str, args: Sequence[object], kwargs: dict[str, Any], read: Reader) -> Route | None:
     polyfill, op = tensor_ops.BY_NAME[name], tensor_ops.BY_NAME[name].__name__.rstrip("_")
     keyword = "value" if op.startswith("addc") else "alpha"
     parameters = _signature(polyfill).parameters
@@ -62,7 +62,7 @@ def _route_single(name: str, args: Sequence[Any], kwargs: dict[str, Any], read: 
     return Route(polyfill, args, kwargs, scalars) if needed else None
 
 
-def _route_foreach(name: str, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Route | None:
+def _route_foreach(name: str, args: Sequence[object], kwargs: dict[str, Any], read: Reader) -> Route | None:
     if not all(key in _FOREACH_KEYWORDS for key in kwargs):
         return None
     args = [*args, *(kwargs[key] for key in _FOREACH_KEYWORDS if key in kwargs)]

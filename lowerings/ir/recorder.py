@@ -21,7 +21,7 @@ def _rounding_to(dtype: torch.dtype) -> str:
 
 class Recorder:
     def __init__(self) -> None:
-        self._values: dict[tuple[Any, ...], Value] = {}
+        self._values: dict[tuple[object, ...], Value] = {}
         self._stored_dtypes: dict[Value, torch.dtype] = {}
         self.labels: dict[Value, str] = {}
 

@@ -83,7 +83,7 @@ def refuse_cast_state(optimizer: Optimizer, options: StepOptions, before: StepOp
                 )
 
 
-def saved_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
+def saved_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[object, Tensor]]:
     """The key and the parameter of each entry of a checkpoint's state."""
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
         for number, param in zip(saved["params"], group["params"]):

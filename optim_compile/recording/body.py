@@ -31,7 +31,7 @@ class Register(NamedTuple):
 
 class Instruction(NamedTuple):
     name: str
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     kwargs: tuple[tuple[str, Any], ...]
     result: Register
     dtype: torch.dtype

@@ -125,7 +125,7 @@ class Dataflow:
         )
 
     def _add_foreach(
-        self, node: Node, name: str, example: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, node: Node, name: str, example: Any, args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> None:
         if name.startswith("addc"):  # the scale has its own place and names here
             scale = [*args[3:], *(kwargs.pop(key) for key in ("value", "scalars") if key in kwargs)]

@@ -37,7 +37,7 @@ _FILLS = {
 
 class Call(NamedTuple):
     name: str
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
 
 
@@ -63,7 +63,7 @@ def name_of(node: torch.fx.Node) -> str:
     )
 
 
-def canonical(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_method: bool) -> Call | None:
+def canonical(name: str, args: tuple[object, ...], kwargs: dict[str, Any], is_method: bool) -> Call | None:
     """The value that the call returns or writes, as a call of one of `FUNCTIONS`."""
     name = name.removesuffix("_")
     name, kwargs = _SYNONYMS.get(name, name), {key: value for key, value in kwargs.items() if key != "out"}

@@ -71,7 +71,7 @@ class _ClosureWatch(TorchFunctionMode):
         return self._closure()
 
 
-def _call_step(step: Any, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_step(step: Any, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
     # If Dynamo first meets a parameter as a key of `state`, it guards on the identity of its gradient.
     for group in optimizer.param_groups:
         for param in group["params"]:
@@ -101,7 +101,7 @@ class Tracer:
             warnings.warn(message, FallbackWarning, stacklevel=2)
         self.reason = reason
 
-    def _backend(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    def _backend(self, module: torch.fx.GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
         self.graphs += 1
         if self.keeps_recompiling:
             raise _GiveUp
@@ -144,7 +144,7 @@ class Tracer:
             self._report("the step", "it does not simply call its closure once, at the start")
         return result
 
-    def step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def step(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         if self.is_eager and self._settings.strict:
             raise FallbackError(f"{self._name}: the step cannot be compiled")
         if self.is_eager or dynamo.is_bypassed():

@@ -43,7 +43,7 @@ class Watch:
         self._seen: dict[int, Any] = {}
         self._namespaces: list[Any] = []  # modules and classes, which are followed only by name
         self._names: set[str] = set()
-        self._saved: list[tuple[Any, type, Any]] = []
+        self._saved: list[tuple[object, type, Any]] = []
         self.has_drawn = False
 
     def watching(self) -> AbstractContextManager[None]:

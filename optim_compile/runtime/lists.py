@@ -28,7 +28,7 @@ _SHAPES_KEPT = 64  # Muon calls each function once for each shape of matrix.
 
 
 class Lists(Protocol):
-    def apply(self, function: Function, columns: Columns, scalars: Sequence[Any] = ()) -> Tensor:
+    def apply(self, function: Function, columns: Columns, scalars: Sequence[object] = ()) -> Tensor:
         """Calls `function(*row, *scalars)` for each row: a tensor from each column, all of one shape.
 
         The function is written like a rule. It changes tensors in place, and returns None or a tuple of
@@ -59,7 +59,7 @@ class _Source(NamedTuple):
         return self.function.__name__
 
     @property
-    def cache_key(self) -> tuple[Any, ...]:
+    def cache_key(self) -> tuple[object, ...]:
         return self.function.__module__, self.function.__qualname__, self.dtypes, self.scalar_count
 
     @core.never_traced

@@ -171,8 +171,8 @@ class _Launcher:
         return _SCALAR.pack(0, address, 0) if dtype == torch.float32 else _SCALAR.pack(0, 0, address)
 
     def _arguments(
-        self, scalars: Sequence[Any], found_inf: Tensor | None, keep: list[Tensor], is_first_stage: bool
-    ) -> tuple[Any, ...]:
+        self, scalars: Sequence[object], found_inf: Tensor | None, keep: list[Tensor], is_first_stage: bool
+    ) -> tuple[object, ...]:
         # Memory is ordered within one stream only, and what a CUDA graph uploads exists only on replay.
         on_gpu = self._device.type != "cpu"
         stream = torch.cuda.current_stream(self._device) if on_gpu else "host"
@@ -192,7 +192,7 @@ class _Launcher:
             return torch.cuda.device(self._device)
         return numpy.errstate(all="ignore")  # masked lanes hold zeros, and get divided by
 
-    def __call__(self, scalars: Sequence[Any], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
+    def __call__(self, scalars: Sequence[object], found_inf: Tensor | None, stage: int = ALL_STAGES) -> None:
         keep: list[Tensor] = []  # converted hyperparameters, until the launches are queued
         with self._context():
             arguments = profiled(UPLOAD_RANGE, self._arguments, scalars, found_inf, keep, stage <= 0)

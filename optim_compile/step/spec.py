@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ class KernelSpec(NamedTuple):
         return ", ".join((*parts, *(() if self.total else flags)))
 
     @property
-    def cache_key(self) -> tuple[Any, ...]:
+    def cache_key(self) -> tuple[object, ...]:
         """Only for a rule with a name."""
         form = self.total, self.dtype, self.unscales, self.is_channels_last
         return self.variant.rule.name, self.variant.flags, self.inputs(), form

@@ -70,7 +70,7 @@ class Stepper:
         self.runs_hooks = True  # It is False if another `step` calls ours, as torch runs them around that.
         self.is_current: Callable[[Optimizer], bool] | None = None  # False once a patch changes the step.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Some classes save all their attributes, but each copy makes its own stepper."""
         return type(None), ()
 

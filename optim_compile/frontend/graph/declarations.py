@@ -132,7 +132,7 @@ def needs_arguments(handle: Tensor) -> bool:
 
 
 @core.constant_while_tracing
-def declarations(handle: Tensor, active: list[int], group_count: int) -> tuple[Any, ...]:
+def declarations(handle: Tensor, active: list[int], group_count: int) -> tuple[object, ...]:
     """The parameters whose state is passed to the op, and the (group, key) of each setting that is."""
     trace, work, needs = _begin(handle)
     optimizer: Any = work.optimizer
