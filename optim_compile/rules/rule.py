@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -167,6 +168,10 @@ def nan_for_none(value: Any) -> Any:
     return math.nan if value is None else value
 
 
+def _getter(keys: Sequence[str]) -> Callable[[Group], Sequence[Any]]:
+    return itemgetter(*keys) if len(keys) > 1 else lambda values: [values[key] for key in keys]
+
+
 def _is_present(term: Any) -> bool:
     if isinstance(term, Tensor) and not is_on_host(term):
         return True
@@ -249,15 +254,18 @@ class Rule:
     def group_keys(self) -> tuple[str, ...]:
         return ("maximize", *self.flags, *self.scalars, *self.pairs)
 
+    @cached_property
+    def _getters(self) -> tuple[Callable[[Group], Sequence[Any]], ...]:
+        return _getter(self.own_scalars), _getter(self.shared_names)
+
     def scalars_of(self, group: Group, shared: Mapping[str, Any]) -> list[Any]:
-        values = []
-        for name in self.own_scalars:
-            values.append(group[name])
+        own_of, shared_of = self._getters
+        values = [*own_of(group)]
         for name in self.pairs:
             first, second = map(nan_for_none, group[name]) if name in self.optional else group[name]
             values += first, second
-        if self.shared_names:
-            values += map(shared.__getitem__, self.shared_names)
+        if shared:
+            values += shared_of(shared)
         return values
 
     def flag(self, group: Group, name: str, param: Tensor) -> Any:

@@ -78,4 +78,6 @@ def composed(rule: Rule, options: StepOptions) -> Rule:
 
 
 def shared_scalars(options: StepOptions) -> dict[str, Any]:
-    return {"grad_norm_limit": options.max_grad_norm, "ema_weight": 1 - float(options.ema_decay or 0)}
+    ema_weight = None if options.ema_decay is None else 1 - float(options.ema_decay)
+    values = {"grad_norm_limit": options.max_grad_norm, "ema_weight": ema_weight}
+    return {name: value for name, value in values.items() if value is not None}

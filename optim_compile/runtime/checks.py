@@ -6,7 +6,8 @@ storage that has shrunk can start where it did before.
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -62,8 +63,10 @@ class Checks(NamedTuple):
 
 
 def _load() -> Checks:
+    # If this library is not in the cache, the kernels are not either, and tracing them needs a slow import.
+    import_tracer = partial(import_module, "optim_compile.lowerings.ir.tracing")
     try:
-        return Checks(*native_checks.load(cpp_backend.build_library(native_source.SOURCE)))
+        return Checks(*native_checks.load(cpp_backend.build_library(native_source.SOURCE, import_tracer)))
     except (KernelUnavailable, OSError, AttributeError):  # Triton's kernels need no C++ compiler.
         return Checks()
 

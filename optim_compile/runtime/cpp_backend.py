@@ -30,12 +30,15 @@ def toolchain() -> str:
     return cpp_compiler.identity()
 
 
-def build_library(source: str) -> Path:
-    """Builds code that is no kernel. It may use neither headers, exceptions nor the C++ library."""
+def build_library(source: str, meanwhile: Callable[[], object] = tuple) -> Path:
+    """Builds code that is no kernel. It may use neither headers, exceptions nor the C++ library.
+
+    If the compiler has to run, `meanwhile` is called while it does.
+    """
     from optim_compile.adapters.dynamo import compile_lock
 
     def build(artifact: Path) -> Manifest:
-        cpp_compiler.compile_library(source, artifact)
+        cpp_compiler.compile_library(source, artifact, meanwhile)
         return {}
 
     name = hashlib.sha256(repr((source, toolchain())).encode()).hexdigest()[:32] + ".library"

@@ -5,9 +5,12 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import torch
 
@@ -70,17 +73,21 @@ def identity() -> str:
     return repr((words, [(p.st_size, p.st_mtime_ns) for p in programs], _processor()))
 
 
-def compile_library(source: str, library: Path) -> None:
+def compile_library(source: str, library: Path, meanwhile: Callable[[], object] = tuple) -> None:
     """Builds a shared library for this machine. Zig's caches go beside it, so give it a temporary folder."""
     words = [*command(), *flags(platform.machine()), "-shared", "-fPIC", "-x", "c++", "-", "-o", str(library)]
     # A container's home folder, where Zig keeps them otherwise, is often missing or read-only.
     caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(library.parent))
     environment = caches | dict(os.environ)
-    try:
-        subprocess.run(
-            words, input=source, env=environment, capture_output=True, check=True, text=True, errors="replace"
-        )
-    except subprocess.CalledProcessError as error:
-        raise KernelUnavailable(f"the C++ compiler {words[0]} failed: {error.stderr[-2000:]}") from error
-    except OSError as error:
-        raise KernelUnavailable(f"the C++ compiler {words[0]} does not start: {error}") from error
+    with tempfile.TemporaryFile(dir=library.parent) as file:
+        file.write(source.encode())
+        file.seek(0)
+        try:
+            compiler = subprocess.Popen(words, stdin=file, stdout=PIPE, stderr=STDOUT, env=environment)
+        except OSError as error:
+            raise KernelUnavailable(f"the C++ compiler {words[0]} does not start: {error}") from error
+    with compiler:
+        meanwhile()
+        messages = compiler.communicate()[0].decode(errors="replace")
+    if compiler.returncode:
+        raise KernelUnavailable(f"the C++ compiler {words[0]} failed: {messages[-2000:]}")

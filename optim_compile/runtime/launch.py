@@ -84,7 +84,8 @@ class Launch:
         number: int = 0,
         stage: int = ALL_STAGES,
     ) -> None:
-        launcher = self.launcher(number)
+        is_bound = self._launchers and not self._needs_shapes
+        launcher = self._launchers[number] if is_bound else self.launcher(number)
         if stage <= 0:
             if number == 0:
                 self._bump_versions(self.table.written)

@@ -1,6 +1,8 @@
 """Takes the step of an optimizer with a rule, in kernels or eagerly."""
 
+from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from optim_compile.rules.new_state import convert_buffer, late_state
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
 from optim_compile.rules.rule import Buffer, Rule
 from optim_compile.rules.transforms import composed, shared_scalars
+from optim_compile.runtime.checks import checks, look_up
 
 from .blank_averages import states_of
 from .eager.path import EagerPath
@@ -19,6 +22,8 @@ from .kernel_path import KernelPath
 from .stepper import Closure, CompileSettings, Stepper, loss_of
 from .totals import advance_clocks
 from .work import Work
+
+_DICTS = dict, defaultdict
 
 
 class RuleStepper(Stepper):
@@ -40,7 +45,32 @@ class RuleStepper(Stepper):
                 state.clear()
 
     def work(self, optimizer: Optimizer, uses_kernels: bool = False) -> Work:
-        return Work.of(optimizer, self.rule, self.options, dict(self._shared), self.unstarted, uses_kernels)
+        groups, state, attributes = optimizer.param_groups, optimizer.state, optimizer.__dict__
+        params: list[Tensor] = []
+        sizes = []
+        for group in groups:
+            params += group["params"]
+            sizes.append(len(group["params"]))
+        # The eager paths need no compiler.
+        grads, states = (checks().look_up if uses_kernels and type(state) in _DICTS else look_up)(
+            params, state
+        )
+        scale, flag, shared = attributes.get("grad_scale"), attributes.get("found_inf"), self._shared.copy()
+        return Work(
+            optimizer,
+            self.rule,
+            self.options,
+            shared,
+            groups,
+            sizes,
+            params,
+            params,
+            grads,
+            states,
+            scale,
+            flag,
+            self.unstarted,
+        )
 
     def step(self, optimizer: Optimizer, is_compiled: bool, /, closure: Closure | None = None) -> Any:
         loss = None if closure is None else loss_of(closure)
@@ -49,19 +79,19 @@ class RuleStepper(Stepper):
         return loss
 
     def update(self, work: Work, uses_kernels: bool) -> None:
-        optimizer = work.optimizer
-        is_dummy = work.rule.finish and self.start_averages(optimizer, zip(work.params, work.states))
+        rule, path = work.rule, self.kernel_path if uses_kernels else self._eager_path
+        is_dummy = rule.finish and self.start_averages(work.optimizer, zip(work.params, work.states))
         if self.team.may_have_ranks():
             needs = self._needs(work)
             work.agreement = agreement_for(
                 self.team, self.name, needs, work.owners, work.grads, work.found_inf
             )
         if work.agreement is None:
-            self._attempt(work, uses_kernels)
+            self._attempt(work, path)
         else:
-            work.agreement.run(lambda: self._attempt(work, uses_kernels))
+            work.agreement.run(partial(self._attempt, work, path))
         if is_dummy:
-            self.make_averages_blank(optimizer)
+            self.make_averages_blank(work.optimizer)
 
     def _needs(self, work: Work) -> Needs:
         # The step itself will meet a bad hyperparameter again, at a point where it can tell the other ranks.
@@ -69,10 +99,10 @@ class RuleStepper(Stepper):
             self._reduces = reduces_tensors(work, self.plain_rule)
         return Needs(len(work.rule.totals), self._reduces)
 
-    def _attempt(self, work: Work, uses_kernels: bool) -> None:
+    def _attempt(self, work: Work, path: KernelPath | EagerPath) -> None:
         if self.shows_average:
             self.refuse_step_on_average()
-        skipped = self.kernel_path.step(work) if uses_kernels else self._eager_path.step(work)
+        skipped = path.step(work)
         if work.rule.clock:
             advance_clocks(work, skipped)
 

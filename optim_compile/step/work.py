@@ -1,6 +1,5 @@
 """What one step acts on, as flat lists."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from itertools import chain, count, repeat
 from typing import Any
@@ -11,9 +10,6 @@ from torch.optim import Optimizer
 from optim_compile.ranks.agreement import Agreement
 from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import Group, Rule, Variant
-from optim_compile.runtime.checks import checks, look_up
-
-_DICTS = dict, defaultdict
 
 
 @dataclass(slots=True)
@@ -36,42 +32,6 @@ class Work:
     # State that was allocated ahead of its first step, by the id of its dict.
     unstarted: dict[int, Any]
     agreement: Agreement | None = None  # It is there if other ranks take part in this step.
-
-    @staticmethod
-    def of(
-        optimizer: Optimizer,
-        rule: Rule,
-        options: StepOptions,
-        shared: dict[str, Any],
-        unstarted: dict[int, Any],
-        uses_kernels: bool,
-    ) -> "Work":
-        groups, state, attributes = optimizer.param_groups, optimizer.state, optimizer.__dict__
-        params: list[Tensor] = []
-        sizes = []
-        for group in groups:
-            params += group["params"]
-            sizes.append(len(group["params"]))
-        # The eager paths need no compiler.
-        grads, states = (checks().look_up if uses_kernels and type(state) in _DICTS else look_up)(
-            params, state
-        )
-        scale, flag = attributes.get("grad_scale"), attributes.get("found_inf")
-        return Work(
-            optimizer,
-            rule,
-            options,
-            shared,
-            groups,
-            sizes,
-            params,
-            params,
-            grads,
-            states,
-            scale,
-            flag,
-            unstarted,
-        )
 
     def variants(self) -> list[Variant]:
         """Of each group."""
