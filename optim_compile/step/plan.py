@@ -101,7 +101,7 @@ class Plan:
         slots, eager = {slot.index: slot for slot in loose}, dict[int, str]()
         # Those that ran eagerly last time are examined at once, and probably still overlap if they did.
         examined = {index for index in slots if index in self.eager}
-        overlapping = _overlapping(work, [slots[index] for index in examined])
+        overlapping = _overlapping(work, [slots[index] for index in examined if self.eager[index] is OVERLAP])
         unplaced = self._guess(work, loose)
         while True:
             for index in unplaced:
