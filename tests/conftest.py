@@ -54,6 +54,10 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports a leak at exit for each of its objects that is still frozen.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     seed_torch(0)
