@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -23,18 +24,20 @@ _UNFIT = Shape(0), False, False, False  # The table rejects a row whose operands
 class _Entries:
     """Takes apart the sparse gradients of one parameter, while they have one shape."""
 
-    def __init__(self, name: str, sizes: torch.Size, sparse_dims: int) -> None:
+    def __init__(self, name: str, sizes: torch.Size, sparse_dims: int, backend: str) -> None:
+        # Triton's interpreter sorts as a card does, so that both count the same launches.
+        self._sort = checks().sort_indices if backend == "cpp" else None
         self._name, self.kind, self._sizes = name, (sizes, sparse_dims), sizes[:sparse_dims]
         self._shape = Shape(-1, 1, math.prod(sizes[sparse_dims:]), math.prod(self._sizes))
 
     def _sorted(self, rows: Tensor) -> Sequence[Tensor]:
-        limit, sort = self._shape.index_limit, checks().sort_indices
+        limit, sort = self._shape.index_limit, self._sort
         if sort and rows.is_cpu:
             rows = rows.contiguous().resolve_neg()
             if sort(rows.data_ptr(), self._shape.stack, limit, self._in_order[0].data_ptr()):
                 return self._in_order
         # On a card, looking for an index out of range would make the host wait. The kernel passes over it.
-        elif not (rows.is_cpu and ((rows < 0) | (rows >= limit)).any()):
+        elif not (rows.is_cpu and rows.numpy().view(numpy.uint64).max(initial=0) >= limit):
             return rows[0].sort(stable=True)
         raise IndexError(f"the sparse gradient of {self._name} has an index out of range")
 
@@ -71,7 +74,7 @@ class SparseBucket(GatheredBucket):
             shape, values, *indices = _UNFIT
         else:
             if index not in self._entries or self._entries[index].kind != kind:
-                self._entries[index] = _Entries(work.describe(index), *kind)
+                self._entries[index] = _Entries(work.describe(index), *kind, self.spec.backend)
             shape, values, *indices = self._entries[index].of(grad)
         return shape, values, param, *map(state.get, self.spec.variant.state_keys), *indices
 
