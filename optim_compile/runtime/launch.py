@@ -74,6 +74,7 @@ class Launch:
     def launcher(self, number: int = 0) -> Launcher:
         """That of a kernel, for the shapes that are bound. It holds the results of the kernel's last run."""
         if not self._launchers or (self._needs_shapes and self.table.is_resized):
+            self._launchers = []  # If the next line is interrupted, none for the old shapes may remain.
             self._launchers = self._make_launchers()
         return self._launchers[number]
 

@@ -40,6 +40,10 @@ class Bucket:
         self._new.pop(index, None)
         self._indices = []
 
+    def rebuild_table(self) -> None:
+        """At the next `bind`."""
+        self._indices = []
+
     def _scalar_rows(self, indices: Sequence[int]) -> list[int]:
         return list(map((self.groups | self._new).__getitem__, indices))
 

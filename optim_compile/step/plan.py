@@ -74,6 +74,8 @@ class Plan:
         self._unplaced = {index for index in self._unplaced if index < kept}
         self._unplaced.update(range(kept, sum(layout.group_sizes)))
         self.layout, self.eager = layout, {}
+        for bucket in self.buckets.values():  # That of shards also counts the parameters outside it.
+            bucket.rebuild_table()
         self._list_active()
 
     def bind(self, work: Work) -> list[int]:

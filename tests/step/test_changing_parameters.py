@@ -106,3 +106,16 @@ def test_one_class_serves_every_value_of_an_option():
         optimizer.step()
         first_moments = [optimizer.state[param]["exp_avg"] for param in params_of(optimizer)]
         assert torch.nn.utils.get_total_norm(first_moments) == pytest.approx(0.1 * limit, rel=1e-4)
+
+
+def test_an_interrupted_step_leaves_no_launcher_for_the_old_shapes(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    pair = Pair("Adafactor", "compiled", lambda _: make_params([(40, 3), (40,)]))
+    pair.step()
+    pair.change(grow)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("optim_compile.runtime.launch.Launch._shapes", interrupt)
+        pair.ours.step()
+    pair.step()
