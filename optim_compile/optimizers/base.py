@@ -79,7 +79,7 @@ class RuleOptimizer(SteppedOptimizer):
     rule: ClassVar[Rule]
 
     def _new_stepper(self, settings: CompileSettings | None) -> Stepper:
-        return RuleStepper(self, settings, self.rule)
+        return stepper_for(type(self), self, settings)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

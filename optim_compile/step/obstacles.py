@@ -84,11 +84,14 @@ def spec_for(work: Work, slot: Slot, chosen_backend: str | None) -> KernelSpec |
     row = _row_of(slot)
     if reason := (is_sparse and _sparse_obstacle(work, slot)) or obstacle(spec.signature(()), row):
         return reason
-    kernels = load_kernels(spec)
-    if isinstance(kernels, str) or not any([kernel.manifest["uses_axes"] for kernel in kernels]):
-        return kernels if isinstance(kernels, str) else spec
+    if isinstance(kernels := load_kernels(spec), str):
+        return kernels
+    if not any(kernel.manifest["uses_axes"] for kernel in kernels):
+        return spec
     if is_sharded:
         return "its rows and columns are reduced, which a shard cannot do alone"
     if memory.is_channels_last(param):
-        kernels = load_kernels(spec := spec._replace(is_channels_last=True))
-    return kernels if isinstance(kernels, str) else obstacle(spec.signature(kernels), row) or spec
+        spec = spec._replace(is_channels_last=True)
+        if isinstance(kernels := load_kernels(spec), str):
+            return kernels
+    return obstacle(spec.signature(kernels), row) or spec

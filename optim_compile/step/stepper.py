@@ -31,8 +31,6 @@ def _new_handle(optimizer: Optimizer) -> Tensor:
     """A graph finds its optimizer by this. With a number baked in, it would serve one optimizer only."""
     number = next(_numbers)
     _optimizers[number] = optimizer
-    if not torch.is_inference_mode_enabled():
-        return torch.full((), number, device="cpu")
     with torch.inference_mode(False):
         return torch.full((), number, device="cpu")
 
@@ -106,11 +104,8 @@ class Stepper:
 
     def configure(self, options: StepOptions) -> None:
         # The names of the readings are kept apart, so that Dynamo guards none of the options' numbers.
-        self.options, self.readings, self.team.process_group = (
-            options,
-            options.readings,
-            options.process_group,
-        )
+        self.options, self.readings = options, options.readings
+        self.team.process_group = options.process_group
 
     @property
     def spans_ranks(self) -> bool:
