@@ -16,6 +16,7 @@ from optim_compile.runtime.checks import freed_error
 from optim_compile.runtime.observing import OBSERVER
 from optim_compile.step.stepper import CompileSettings
 
+from .account import Account
 from .graph_runner import GraphRunner
 
 # One to create state, two to learn which numbers vary, and a few for the step's own branches.
@@ -83,7 +84,8 @@ class Tracer:
     def __init__(self, name: str, step: Callable[..., Any], settings: CompileSettings) -> None:
         self._step, self._name, self._settings = step, name, settings
         self._compiled = dynamo.compile_whole(_call_step, self._backend, scalar_maths)
-        self.graphs = 0
+        self.graphs = self.traces = 0
+        self.account = Account()
         self.reason: str | None = None  # why some or all of the step runs eagerly
         self.first_break: dynamo.Break | None = None
         self.is_eager = self._has_started = self._has_kernels = False
