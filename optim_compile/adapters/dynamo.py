@@ -48,10 +48,6 @@ def graph_count() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def graph_break_count() -> int:
-    return sum(counters["graph_break"].values())
-
-
 def trace_as_plain_object(cls: type) -> None:
     """Keeps Dynamo's special treatment of optimizers from this one class.
 

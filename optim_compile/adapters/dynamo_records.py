@@ -1,5 +1,6 @@
-"""What `explain` asks of Dynamo: its breaks and its failed guards. Uses private torch APIs."""
+"""What the tools ask of Dynamo: its breaks and its failed guards. Uses private torch APIs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
@@ -9,9 +10,16 @@ from unittest.mock import patch
 import torch
 from torch._dynamo import convert_frame, guards
 from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
+from torch._dynamo.utils import counters
 from torch._dynamo.variables import UserFunctionVariable
 
-from .dynamo import Break, compile_whole
+from .dynamo import Break as Break
+from .dynamo import compile_whole as compile_whole
+
+
+def graph_breaks() -> Counter[str]:
+    """How often `torch.compile` has broken a graph in this process, for each of its reasons."""
+    return Counter(counters["graph_break"])
 
 
 def _stop(*args: object) -> NoReturn:

@@ -258,3 +258,40 @@ class WrongWhenCompiled(Base):
         is_wrong = torch.compiler.is_compiling() and state["step"] > 3 and p.dim() == 1
         state["average"] = state.get("average", p.grad) * (0.8 if is_wrong else 0.9) + p.grad
         p.sub_(state["average"], alpha=group["lr"])
+
+
+class Plain(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class SwitchesOnce(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad if state["step"] < 6 else p.grad.sign(), alpha=group["lr"])
+
+
+class BreaksOnOneSize(Base):
+    def update(self, p, state, group):
+        if p.numel() == 5:
+            print("five")  # fault
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class NeedsTrain(Plain):
+    """As in a schedule-free optimizer, each switch of the mode moves the parameters."""
+
+    is_training = False
+
+    @torch.no_grad()
+    def train(self, mode=True):
+        if mode != self.is_training:
+            self.is_training = mode
+            torch._foreach_mul_(self.param_groups[0]["params"], 2.0 if mode else 0.5)
+
+    def eval(self):
+        self.train(False)
+
+    def update(self, p, state, group):
+        if not self.is_training:
+            raise RuntimeError("call train() first")
+        super().update(p, state, group)

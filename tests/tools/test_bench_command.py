@@ -40,6 +40,13 @@ def test_every_default_path_is_timed_against_its_counterpart(capsys, monkeypatch
     assert "worst cells" in table and "GB/s" not in table
 
 
+def test_a_class_that_needs_train_and_a_name_that_must_not_be_folded(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    (result,), table = bench(capsys, "faulty:NeedsTrain --params tiny --paths torch-for-loop")
+    assert "torch-for-loop" in result["seconds"] and not result["failures"]
+    assert Cell(**result["cell"]).title in table
+
+
 def test_axes_multiply_and_what_does_not_apply_says_why(capsys):
     threads = torch.get_num_threads()
     words = "SGD SparseAdam LBFGS --params rl sparse-small --threads 1 2 --paths for-loop torch-for-loop"

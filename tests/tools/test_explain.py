@@ -6,6 +6,7 @@ import inspect
 import json
 import random
 import re
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,8 +18,10 @@ from support import GPU, device_of, make_params, params_of, set_grads, snapshot,
 from torch.nn import Parameter
 
 import optim_compile as oc
+from optim_compile.step.rule_stepper import RuleStepper
 from optim_compile.testing import assert_parity
 from optim_compile.tools.explaining.formatting import listed
+from optim_compile.tools.harness import probe
 
 MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
 
@@ -43,6 +46,11 @@ PLANTED = {
 }
 
 
+def untimed_faults(report):
+    """Kernels may well lose to eager on tensors this small."""
+    return [kind for kind in report.faults if kind != "slow"]
+
+
 def marked_line(cls):
     lines, first = inspect.getsourcelines(cls)
     return next((first + at, line.strip()) for at, line in enumerate(lines) if line.endswith("# fault\n"))
@@ -64,7 +72,7 @@ def test_it_names_the_line_and_the_rewrite_cures(name):
         not remedy or (remedy in finding.rewrite and remedy in inspect.getsource(cured))
     )
     after = oc.explain(cured(make_params(MATRICES)))
-    assert after.faults == [] and len(after.kernels[-1].parameters) == 3
+    assert untimed_faults(after) == [] and len(after.kernels[-1].parameters) == 3
 
 
 def test_it_finds_each_break_of_one_loop():
@@ -86,15 +94,58 @@ def test_the_example_of_the_manual(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     patched = importlib.import_module("patched").NvNovoGrad
-    assert oc.explain(patched(make_params())).faults == []
+    assert untimed_faults(oc.explain(patched(make_params()))) == []
     assert_parity(patched, reference=module.NvNovoGrad)
 
 
-def test_a_value_of_many_parameters_makes_one_line():
+def test_a_value_of_many_parameters_makes_one_line_and_dynamo_sees_two_of_them(monkeypatch):
+    seen, call_step = set(), probe._through
+
+    def through(tracer, trial):
+        seen.add(len(params_of(trial.optimizer)))
+        return call_step(tracer, trial)
+
+    monkeypatch.setattr(probe, "_through", through)
     report = oc.explain(faulty.CounterAsIndex(make_params([(2,)] * 20)))
     (found,) = (found for found in report.recompiles if not found.settles)
     assert (found.value, found.parameters, found.steps) == ('state[p]["step"]', 20, [3, 4, 5, 6, 7, 8])
-    assert found.change.startswith("1 → 2 → 3")
+    assert found.change.startswith("1 → 2 → 3") and seen == {2}
+
+
+def test_dynamo_sees_all_parameters_if_a_few_would_miss_a_line():
+    (found,) = oc.explain(faulty.BreaksOnOneSize(make_params([(n,) for n in range(2, 9)])), steps=1).breaks
+    assert found.location.line == marked_line(faulty.BreaksOnOneSize)[0]
+
+
+@pytest.mark.parametrize("is_slow", [True, False])
+def test_a_step_that_loses_to_eager_once_its_rate_changes_is_not_clean(is_slow, monkeypatch):
+    step, rates = RuleStepper.step, [None]
+
+    def stalling(self, optimizer, *args):
+        rates.append(optimizer.param_groups[0]["lr"])
+        if rates[-1] != rates[-2] and (is_slow or len(rates) % 8 == 0):  # A rare stall is noise.
+            time.sleep(0.003)
+        return step(self, optimizer, *args)
+
+    monkeypatch.setattr(RuleStepper, "step", stalling)
+    report = oc.explain(torch.optim.Adam(make_params()), steps=1)
+    assert report.faults == ["slow"] * is_slow
+    assert ("is slower compiled than eager" in report.verdict) is is_slow
+    assert ("cleanly" in report.verdict) is not is_slow
+
+
+def test_only_the_copy_is_switched_to_training():
+    optimizer = faulty.NeedsTrain(make_params())
+    before = snapshot(optimizer)
+    assert untimed_faults(oc.explain(optimizer, steps=1)) == [] and not optimizer.is_training
+    torch.testing.assert_close(snapshot(optimizer), before, rtol=0, atol=0)
+    assert_parity(faulty.NeedsTrain)
+
+
+def test_a_schedule_may_end_before_the_timing_does():
+    optimizer = torch.optim.Adam(make_params())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
+    assert oc.explain(optimizer, scheduler=scheduler, steps=4).faults == []
 
 
 def test_a_scheduled_value_has_its_own_name_and_the_schedulers_numbers():

@@ -1,12 +1,19 @@
 """`optim-compile explain`, on a class and on a script."""
 
+import importlib
+import inspect
 import io
 import json
 import textwrap
 
+import faulty
 import pytest
+from support import make_params
 
+import optim_compile as oc
 from optim_compile.tools.cli import main
+from optim_compile.tools.explaining.replica import Replicator
+from optim_compile.tools.explaining.script import capture_optimizers
 
 SCRIPT = """
     import sys
@@ -29,7 +36,7 @@ SCRIPT = """
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "300")
+    monkeypatch.setenv("COLUMNS", "30")
 
     def run(*arguments):
         status = main(["explain", *arguments])
@@ -72,6 +79,85 @@ def test_a_script_gets_a_report_for_each_optimizer_that_it_steps(encoding, newli
     assert status == 1 and "stépped 11" in err and "stépped 12" not in err
     assert adamw["faults"] == [] and adamw["kernels"][0]["parameters"] == ["weight", "bias"]
     assert any("0.25 → 0.2 → 0.166667" in found["change"] for found in by_key["recompiles"])
+
+
+def explain_script(run, folder, setup, each_step, call="optimizer.step()"):
+    """The script takes 30 steps, of which the first 10 are examined."""
+    lines = [
+        "import numpy, torch, faulty",
+        "params = [torch.nn.Parameter(torch.ones(2, 3)) for _ in range(3)]",
+    ]
+    body = ["for p in params: p.grad = torch.ones_like(p)", each_step, call]
+    lines += [setup, "for step in range(1, 31):", *(f"    {line}" for line in body)]
+    (folder / "train.py").write_text("\n".join(lines))
+    status, out, _ = run("train.py", "--json", "--fail-on", "fallback,recompile")
+    (report,) = json.loads(out)
+    return status, report
+
+
+@pytest.mark.parametrize(
+    "late_change",
+    [
+        "params[1].grad = torch.ones(3, 2).t()",
+        "params[1].data = torch.ones(2, 6)[:, ::2]",
+        "optimizer.state[params[1]]['exp_avg'] = torch.ones(3, 2).t()",
+    ],
+)
+def test_a_fallback_late_in_the_real_run_is_a_fault(late_change, run, tmp_path):
+    status, report = explain_script(
+        run, tmp_path, "optimizer = torch.optim.Adam(params)", f"if step == 25: {late_change}"
+    )
+    (fallback,) = report["fallbacks"]
+    assert (status, fallback["step"], fallback["parameters"]) == (1, 25, ['param_groups[0]["params"][1]'])
+    assert report["verdict"].startswith("Adam runs 1 of 3 parameters eagerly at step 25")
+
+
+def test_a_step_that_was_bound_early_is_replayed_to_its_end(run, tmp_path):
+    setup = "params[2].data = torch.ones(2, 6)[:, ::2]; step_once = torch.optim.Adam(params).step"
+    status, report = explain_script(
+        run, tmp_path, setup, "if step < 25: params[2].grad = None", "step_once()"
+    )
+    assert (
+        status == 1
+        and report["fallbacks"][0]["step"] == 25
+        and "30 steps of the script replayed" in report["setup"]
+    )
+
+
+def test_the_copy_gets_the_scripts_gradients_and_numpy_rates(tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import numpy, torch
+        params = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+        optimizer = torch.optim.SGD(params)
+        for step, rate in enumerate(numpy.array([1, 0.5, 0.25], dtype="float32")):
+            optimizer.zero_grad()
+            params[step % 2].sum().backward()
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+        """)
+    )
+    (captured,) = capture_optimizers(tmp_path / "train.py", [], None)
+    trial, seen = Replicator(captured.copy, captured.course()).eager(), []
+    for _ in range(3):
+        rate = trial.train(1).optimizer.param_groups[0]["lr"]
+        seen.append((type(rate).__name__, rate, *(param.grad is not None for param in trial.params)))
+    assert seen == [
+        ("float32", 1, True, False),
+        ("float32", 0.5, False, True),
+        ("float32", 0.25, True, False),
+    ]
+
+
+def test_no_path_is_wrapped(run, tmp_path, monkeypatch):
+    folder = tmp_path / ("a long-winded folder " * 6).strip()
+    folder.mkdir()
+    (folder / "far_away.py").write_text(inspect.getsource(faulty))
+    monkeypatch.syspath_prepend(folder)
+    out = run("far_away:Prints", "--steps", "1")[1]
+    report = oc.explain(importlib.import_module("far_away").Prints(make_params()), steps=1)
+    place = f"{folder / 'far_away.py'}:{report.breaks[0].location.line}\n"
+    assert place in out and place in str(report)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import sys
 import textwrap
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -22,6 +23,8 @@ PLANTED = textwrap.dedent("""
     import torch
     import optim_compile as oc
     from optim_compile import Rule
+
+    RATES = [1 / count for count in range(1, 20)]
 
     def sgd(param, grad, state, h):
         param.sub_(grad, alpha=h.lr)
@@ -46,6 +49,7 @@ PLANTED = textwrap.dedent("""
 
         def step(self):
             self.calls += 1
+            self.param_groups[0]["lr"] = RATES[self.calls]  # counting
             super().step()
 
     class Breaking(Plain):
@@ -195,6 +199,8 @@ def test_a_fallback_fails_with_its_cause(run, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     status, output = run("-k", "adagrad-eps", "--backend", "cpp")
     assert status == 1 and "expected 1, actual eager" in output and "no C++ compiler was found" in output
+    accepting = ("-k", "adagrad-eps", "--backend", "cpp", "--counts", "own.json", "--update")
+    assert (run(*accepting)[0], run(*accepting, "--fail-on", "fallback")[0]) == (0, 1)
 
 
 def test_an_extra_launch_fails(run, monkeypatch):
@@ -212,9 +218,9 @@ def test_an_extra_launch_fails(run, monkeypatch):
     ("name", "message"),
     [
         ("Wrong", "wrong [cpp]: params[0] differs from eager"),
-        ("BakedRate", "bakedrate [cpp]: recompiles: expected 0, actual 6"),
-        ("Counting", "counting [cpp]: recompiles: expected 0, actual"),
-        ("Breaking", "breaking [cpp]: graph breaks: expected 0, actual"),
+        ("BakedRate", 'bakedrate [cpp]: recompiles: expected 0, actual 6: param_groups[0]["lr"], 0.01 → '),
+        ("Counting", ": Dynamo: self.calls, 1 → 2 → 3"),
+        ("Breaking", "breaking [cpp]: graph breaks: expected 0, actual 1: Dynamo: "),
     ],
 )
 def test_a_users_fault_fails_even_with_update(run, name, message):
@@ -223,6 +229,34 @@ def test_a_users_fault_fails_even_with_update(run, name, message):
     )
     assert status == 1 and message in output
     assert not json.loads(run.captured.out)["passed"]
+    if culprit := {"Counting": "# counting", "Breaking": "print("}.get(name):
+        line = PLANTED[: PLANTED.index(culprit)].count("\n") + 1
+        assert f"{Path.cwd() / 'planted.py'}:{line}. " in output
+
+
+@pytest.mark.parametrize(
+    ("name", "faults"), [("SwitchesOnce", []), ("NeedsTrain", []), ("TensorInBranch", ["break"])]
+)
+def test_check_and_explain_agree(run, name, faults, capsys):
+    status, _ = run("--optimizer", f"faulty:{name}", "--backend", "cpp", "--update", "--json")
+    (result,) = json.loads(run.captured.out)["results"]
+    explained = main(["explain", f"faulty:{name}", "--fail-on", "break,recompile", "--json"])
+    (report,) = json.loads(capsys.readouterr().out)
+    assert status == explained == len(faults)
+    assert [[kind for kind in x["faults"] if kind not in ("slow", "fallback")] for x in (result, report)] == [
+        faults
+    ] * 2
+    assert name != "SwitchesOnce" or any(6 in found["steps"] for found in report["recompiles"])
+
+
+def test_our_own_classes_may_not_compile_twice(run, monkeypatch):
+    def switch_decay_on(scheduler):
+        scheduler.optimizer.param_groups[0]["weight_decay"] = 0.1 * (scheduler.last_epoch >= 5)
+        return scheduler.base_lrs
+
+    monkeypatch.setattr(torch.optim.lr_scheduler.CosineAnnealingLR, "get_lr", switch_decay_on)
+    status, output = run("-k", "adagrad-eps", "--backend", "cpp")
+    assert status == 1 and 'actual 1: param_groups[0]["weight_decay"], 0 → 0.1' in output
 
 
 def test_the_life_of_a_users_table(run, tmp_path):

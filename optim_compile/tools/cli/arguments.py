@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, TypeVar
 from optim_compile.errors import first_line
 
 if TYPE_CHECKING:
+    from rich.console import Console
     from torch.optim import Optimizer
 
 T = TypeVar("T")
 
 STANDARD_OUTPUT = "-"
 DTYPES = ["float64", "float32", "bfloat16", "float16"]
+_ENDLESS_WIDTH = 10_000
 
 
 class UsageError(Exception):
@@ -39,6 +41,17 @@ def add_filter(parser: argparse.ArgumentParser) -> None:
 def add_json(parser: argparse.ArgumentParser) -> None:
     description = "report as JSON; default: standard output"
     parser.add_argument("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help=description)
+
+
+def add_fail_on(parser: argparse.ArgumentParser, known: Sequence[str], default: Sequence[str] = ()) -> None:
+    def kinds_in(text: str) -> list[str]:
+        kinds = [kind.strip() for kind in text.split(",")]
+        if unknown := set(kinds).difference(known):
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(known)}")
+        return kinds
+
+    description = f"exit 1 on these: {','.join(known)}; default: {','.join(default) or 'none'}"
+    parser.add_argument("--fail-on", type=kinds_in, default=default, metavar="KINDS", help=description)
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
@@ -88,6 +101,15 @@ def require_writable(destination: str | Path | None) -> None:
     is_permitted = os.access(path if path.exists() else path.parent, os.W_OK)
     if path.is_dir() or not path.parent.is_dir() or not is_permitted:
         raise UsageError(f"cannot write to {destination}")
+
+
+def report_console(stderr: bool) -> "Console":
+    from rich.console import Console
+
+    console = Console(stderr=stderr)
+    if not console.is_terminal:
+        console.width = _ENDLESS_WIDTH  # In a log, a name or a path that is folded cannot be searched for.
+    return console
 
 
 def emit(text: str, destination: str) -> None:

@@ -27,6 +27,7 @@ from .arguments import (
     keyword,
     optimizer_class,
     positive,
+    report_console,
     require_writable,
 )
 
@@ -177,12 +178,10 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
     from ..measuring import table
 
     _check_outputs(args)
-    console = Console(stderr=args.json == STANDARD_OUTPUT)
+    console = report_console(stderr=args.json == STANDARD_OUTPUT)
     if args.load:
         found, was_interrupted = _loaded(args), False
         table.print_heading(found, console)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..harness import counts
+from ..harness.findings import FAULT_KINDS
 from .arguments import (
     DTYPES,
     STANDARD_OUTPUT,
     UsageError,
+    add_fail_on,
     add_filter,
     add_json,
     constructed,
@@ -18,6 +20,7 @@ from .arguments import (
     keyword,
     matches,
     optimizer_class,
+    report_console,
     require_writable,
 )
 
@@ -34,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--counts", type=Path, metavar="FILE", help="the table of expected launches")
     add("--update", action="store_true", help="write the measured launches to the table")
     add_json(parser)
+    # The table decides on a fallback, since it changes the launches. A wrong result always fails.
+    add_fail_on(
+        parser, [kind for kind in FAULT_KINDS if kind != "slow"], default=("break", "recompile", "parity")
+    )
     add("--junit", metavar="FILE", help="report as JUnit XML")
     add("--stock", action="store_true", help="check plain torch.compile instead")
     add("--optimizer", action="append", default=[], metavar="pkg.mod:Class", help="check this class instead")
@@ -89,7 +96,7 @@ def _measure(args: argparse.Namespace, configs: list["Config"]) -> list["CheckRe
         for config in track(
             configs, "Checking", console=console, transient=True, disable=not console.is_terminal
         ):
-            check = ConfigCheck(config, getattr(torch, args.dtype), args.stock)
+            check = ConfigCheck(config, getattr(torch, args.dtype), args.stock, args.fail_on)
             results += [check.run(backend) for backend in dict.fromkeys(args.backend or counts.BACKENDS)]
     return results
 
@@ -101,8 +108,6 @@ def run(args: argparse.Namespace) -> int:
         require_writable(destination)
         if destination is not path and destination and Path(destination).resolve() == path.resolve():
             raise UsageError(f"a report would overwrite the table {path}")
-
-    from rich.console import Console
 
     from ..harness import report
     from ..harness.checks import CheckResult
@@ -130,7 +135,7 @@ def run(args: argparse.Namespace) -> int:
         if found := counts.mismatch(table, result.config, result.backend, result.launches):
             result.problems.append(f"{found} (--update writes it to {path})")
 
-    report.print_table(results, Console(stderr=STANDARD_OUTPUT in (args.json, args.junit)))
+    report.print_table(results, report_console(stderr=STANDARD_OUTPUT in (args.json, args.junit)))
     for destination, render in ((args.json, report.as_json), (args.junit, report.as_junit)):
         if destination:
             emit(render(results), destination)

@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING
 
 from optim_compile.errors import first_line
 
-from ..explaining.diagnosis import FAULT_KINDS
 from ..explaining.report import Report
+from ..harness.findings import FAULT_KINDS
 from ..measuring.parameter_sets import SETS, shapes_of
 from .arguments import (
     DTYPES,
     STANDARD_OUTPUT,
     UsageError,
+    add_fail_on,
     add_json,
     constructed,
     emit,
     keyword,
     optimizer_class,
     positive,
+    report_console,
     require_writable,
 )
 
@@ -39,13 +41,6 @@ _SCHEDULERS: dict[str, tuple[str, dict[str, float]]] = {
 _CLASS_ONLY_FLAGS = ("arg", "params", "scheduler", "dtype", "device")
 
 
-def _fault_kinds(text: str) -> list[str]:
-    kinds = [kind.strip() for kind in text.split(",")]
-    if unknown := set(kinds).difference(FAULT_KINDS):
-        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(FAULT_KINDS)}")
-    return kinds
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", metavar="TARGET", help="pkg.mod:Class, or script.py with its own arguments after --")
@@ -60,8 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--code", action="store_true", help="add each kernel's graph, C++ and Triton")
     add("--html", metavar="FILE", help="write a self-contained page")
     add_json(parser)
-    kinds = ",".join(FAULT_KINDS)
-    add("--fail-on", type=_fault_kinds, default=[], metavar="KINDS", help=f"exit 1 on these: {kinds}")
+    add_fail_on(parser, FAULT_KINDS)
 
 
 def _scheduler(name: str, optimizer: "Optimizer") -> "LRScheduler":
@@ -98,20 +92,15 @@ def _of_script(args: argparse.Namespace) -> list[Report]:
     if not Path(args.target).is_file():
         raise UsageError(f"{args.target} does not exist")
     try:
-        captured = capture_optimizers(Path(args.target), args.script_arguments, args.steps, args.stop_after)
+        captured = capture_optimizers(Path(args.target), args.script_arguments, args.stop_after)
     except Exception as error:  # The script is the user's code.
         raise UsageError(f"{args.target} failed: {first_line(error)}") from error
     if not captured:
         raise UsageError(f"{args.target} stepped no optimizer")
-    setup = "with the script's own settings"
-    return [
-        examine(found.copy, found.schedule, setup, args.steps, args.stock, args.code) for found in captured
-    ]
+    return [examine(found.copy, found.course(), args.steps, args.stock, args.code) for found in captured]
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
     is_script = args.target.endswith(".py")
     # The paths are resolved first, since a script may change directory.
     outputs = [x if x in (None, STANDARD_OUTPUT) else str(Path(x).resolve()) for x in (args.json, args.html)]
@@ -130,7 +119,7 @@ def run(args: argparse.Namespace) -> int:
     except Exception as error:  # The user's step has failed in eager.
         raise UsageError(f"cannot step {args.target}: {first_line(error)}") from error
 
-    console = Console(stderr=takes_stdout)
+    console = report_console(stderr=takes_stdout)
     for report in reports:
         console.print(report, crop=False)
         console.print()

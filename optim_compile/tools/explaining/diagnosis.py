@@ -5,42 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .formatting import count_of
+from ..harness.findings import Finding, Findings, Recompile
+from .formatting import count_of, duration
 
-FAULT_KINDS = ("break", "recompile", "fallback", "parity")
-
-
-@dataclass(frozen=True)
-class Location:
-    file: str
-    line: int
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-@dataclass
-class Finding:
-    location: Location | None
-    cause: str
-    rewrite: str | None
-    detail: str  # This is in the compiler's own words.
-
-
-@dataclass
-class Recompile(Finding):
-    value: str
-    change: str
-    parameters: int  # This many hold such a value. It is 0 for a value of a group or the optimizer.
-    steps: list[int]
-    settles: bool
-
-
-@dataclass
-class Fallback(Finding):
-    parameters: list[str]
-    is_partial: bool  # If so, a kernel does the rest of their update.
+_OPENING_STEPS = 4  # A fallback may take this long to be declared, and is still there from the start.
 
 
 @dataclass
@@ -86,65 +54,76 @@ class Compilation:
     error: str | None = None
 
 
-@dataclass
-class Mismatch:
-    step: int
-    parameter: str | None
-    key: str | None  # It is None for the parameter itself.
-    problem: str
+def _at(finding: Finding) -> str:
+    place = finding.location
+    return f" at {Path(place.file).name}:{place.line}" if place else ""
+
+
+def _keeps_recompiling(recompile: Recompile) -> str:
+    return f"keeps recompiling on {recompile.value}{_at(recompile)}"
 
 
 @dataclass(repr=False)
-class Diagnosis:
+class Diagnosis(Findings):
     optimizer: str
     parameters: int
     elements: int
     with_gradients: int
     steps: int
     setup: str
-    breaks: list[Finding] = field(default_factory=list)
-    recompiles: list[Recompile] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
+    route: str | None = None  # For a step without a rule it is "replayed", "deferred" or "as written".
+    would_lose: bool = False  # If so, it runs as written because kernels would be slower.
+    refusal: Finding | None = None  # This says why no trace can stand in for the step's Python.
     kernels: list[KernelUse] = field(default_factory=list)
     costs: dict[str, Cost] = field(default_factory=dict)  # The keys are "compiled", "eager", "memory floor".
     compilations: dict[str, Compilation] = field(default_factory=dict)  # The keys are "ours" and "stock".
-    mismatch: Mismatch | None = None
 
-    @property
-    def faults(self) -> list[str]:
-        """Which of `FAULT_KINDS` it has. A recompile that settles is none."""
-        endless = [recompile for recompile in self.recompiles if not recompile.settles]
-        found = (self.breaks, endless, self.fallbacks, self.mismatch)
-        return [kind for kind, present in zip(FAULT_KINDS, found) if present]
+    def _falls_back(self) -> str:
+        first, eager = self.fallbacks[0], {name for found in self.fallbacks for name in found.parameters}
+        extent = "partly " if all(fallback.is_partial for fallback in self.fallbacks) else ""
+        # A script may give gradients to more parameters than its first step did, or add some.
+        share = f"{len(eager)} of {max(len(eager), self.with_gradients)} parameters"
+        when = f" at step {first.step}" if first.step > _OPENING_STEPS else ""
+        return f"runs {share} {extent}eagerly{when}: {first.detail}{_at(first)}"
 
-    def _summary(self) -> str:
-        def at(finding: Finding) -> str:
-            place = finding.location
-            return f" at {Path(place.file).name}:{place.line}" if place else ""
+    def _with_kernels(self) -> str:
+        ours, floor = self.costs["compiled"], self.costs.get("memory floor", Cost())
+        launches = count_of(ours.launches or 0, "launch", "launches")
+        work = f"{launches} for {count_of(self.with_gradients, 'parameter')}"
+        why = f", since {self.refusal.detail}{_at(self.refusal)}" if self.refusal else ""
+        if self.is_slower:
+            times = (duration(cost.seconds or 0) for cost in (ours, self.costs["eager"]))
+            return f"is slower compiled than eager, {' against '.join(times)}: {work}{why}"
+        if ours.seconds and floor.seconds:
+            work += f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
+        return f"has kernels but runs its own Python{why}: {work}" if why else f"compiles cleanly: {work}"
 
+    def _under_compile(self) -> str:
         if self.mismatch:
             return f"differs from eager at step {self.mismatch.step}"
+        if endless := [recompile for recompile in self.endless if recompile.by == "compile"]:
+            return _keeps_recompiling(endless[0])
+        if self.fallbacks:
+            return self._falls_back()
+        if self.would_lose:
+            return "runs as written, since kernels would be slower on these parameters"
+        if not self.kernels:
+            return "runs no kernel" + (f": {self.refusal.detail}{_at(self.refusal)}" if self.refusal else "")
+        return self._with_kernels()
+
+    def _under_dynamo(self) -> str | None:
         if self.breaks:
             first = ", the first" if len(self.breaks) > 1 else ""
-            return f"runs eagerly: {count_of(len(self.breaks), 'graph break')}{first}{at(self.breaks[0])}"
-        for recompile in self.recompiles:
-            if not recompile.settles:
-                return f"keeps recompiling on {recompile.value}{at(recompile)}"
-        if self.fallbacks:
-            eager = {name for fallback in self.fallbacks for name in fallback.parameters}
-            extent = "partly " if all(fallback.is_partial for fallback in self.fallbacks) else ""
-            share = f"{len(eager)} of {self.with_gradients} parameters"
-            return f"runs {share} {extent}eagerly: {self.fallbacks[0].detail}{at(self.fallbacks[0])}"
-        ours, floor = self.costs["compiled"], self.costs.get("memory floor", Cost())
-        speed = ""
-        if ours.seconds and floor.seconds:
-            speed = f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
-        launches = count_of(ours.launches or 0, "launch", "launches")
-        return f"compiles cleanly: {launches} for {count_of(self.with_gradients, 'parameter')}{speed}"
+            return f"has {count_of(len(self.breaks), 'graph break')}{first}{_at(self.breaks[0])}"
+        return next((_keeps_recompiling(found) for found in self.endless if found.by == "dynamo"), None)
 
     @property
     def verdict(self) -> str:
-        return f"{self.optimizer} {self._summary()}."
+        """What `compile` does with the step, and then any fault that Dynamo alone would find in it."""
+        dynamo = self._under_dynamo()
+        return f"{self.optimizer} {self._under_compile()}." + (
+            f" Under Dynamo it {dynamo}." if dynamo else ""
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "faults": self.faults, **asdict(self)}

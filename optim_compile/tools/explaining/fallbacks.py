@@ -1,19 +1,13 @@
-"""Says which parameters ran eagerly, and why."""
+"""Finds the line that keeps a strand of a traced graph out of its kernel."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from torch.optim import Optimizer
-
-from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.recording.account import Cause
 from optim_compile.recording.strands import Strand
 
-from . import advice
-from .diagnosis import Fallback, Location
-from .locating import frames_in, location_in
+from ..harness.findings import Location
+from ..harness.locating import frames_in, location_in
 from .observer import StepObserver
-
-_Cause = tuple[str, Location | None]
 
 
 def _culprit(strand: Strand) -> Location | None:
@@ -24,7 +18,7 @@ def _culprit(strand: Strand) -> Location | None:
     return location_in(frames_in(ops[0].node.meta.get("stack_trace") or "")) if ops else None
 
 
-def _of_strands(observer: StepObserver) -> Iterator[tuple[_Cause, int]]:
+def eager_strands(observer: StepObserver) -> Iterator[tuple[Cause, int]]:
     if observer.runner is None:
         return
     eager = [strand for strand in observer.runner.strands if strand.obstacle and strand.touches_memory]
@@ -34,31 +28,5 @@ def _of_strands(observer: StepObserver) -> Iterator[tuple[_Cause, int]]:
     for strand, place in zip(eager, places):
         indices = (observer.runner.input_index.get(cell) for cell in strand.cells)
         for position in {observer.input_positions[i] for i in indices if i in observer.input_positions}:
-            yield (str(strand.obstacle), place or shared.get(strand.obstacle)), position
-
-
-def fallbacks_of(
-    optimizer: Optimizer,
-    observer: StepObserver,
-    eager: set[int],
-    names: list[str],
-    general_reason: str | None,
-) -> list[Fallback]:
-    """`eager` have a gradient and were written by no kernel. `general_reason` is the default for them."""
-    positions: dict[_Cause, set[int]] = defaultdict(set)
-    stepper = stepper_of(optimizer)
-    if stepper:
-        for position, reason in stepper.eager_parameters.items():
-            positions[reason, None].add(position)
-    for cause, position in _of_strands(observer):
-        positions[cause].add(position)
-    if general_reason and (rest := eager.difference(*positions.values())):
-        positions[general_reason, None] = rest
-    return [
-        Fallback(
-            **vars(advice.on_fallback(*cause)),
-            parameters=[names[p] for p in sorted(own)],
-            is_partial=own.isdisjoint(eager),
-        )
-        for cause, own in positions.items()
-    ]
+            found = place or shared.get(strand.obstacle)
+            yield Cause(str(strand.obstacle), ((found.file, found.line),) if found else ()), position

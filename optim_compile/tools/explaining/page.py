@@ -14,7 +14,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from rich.filesize import decimal
 
-from .diagnosis import Diagnosis, Location
+from ..harness.findings import Location
+from .diagnosis import Diagnosis
 from .sections import sections_of, summary_of
 
 _LINES_AROUND = 4

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from optim_compile.optimizers.compiling import compile, has_foreign_step, rule_o
 from optim_compile.rules.options import NO_OPTIONS
 
 from ..harness.trial import Trial, params_of, seeded
-from .schedules import MakeSchedule, Memo
+from .schedules import Course, Memo
 
 
 def _copy_parameter(param: Tensor, memo: Memo) -> None:
@@ -58,35 +58,55 @@ def replicate(optimizer: Optimizer, memo: Memo) -> Optimizer:
     return replica
 
 
-def _blank_gradient(param: Tensor, is_sparse: bool) -> Tensor:
+def _blank_gradient(param: Tensor, dtype: torch.dtype, is_sparse: bool) -> Tensor:
     if not is_sparse or not param.dim():
-        return torch.empty_like(param)
+        return torch.empty_like(param, dtype=dtype)
     rows = torch.arange(0, len(param), 4, device=param.device)
-    return torch.sparse_coo_tensor(rows[None], param.detach()[rows], param.shape, check_invariants=True)
+    return torch.sparse_coo_tensor(
+        rows[None], param.detach()[rows].to(dtype), param.shape, check_invariants=True
+    )
 
 
-def _gradient_setter(optimizer: Optimizer) -> Callable[[int], None]:
+def usual_gradients(params: list[Tensor]) -> bytes:
+    """Which parameters have a gradient, or before any backward pass, which will."""
+    present = bytes(param.grad is not None for param in params)
+    return present if any(present) else bytes(param.requires_grad for param in params)
+
+
+def _gradient_setter(optimizer: Optimizer, pattern: Sequence[bytes]) -> Callable[..., None]:
     """The first step has the user's gradients, if any. Later ones are random, in the same layout."""
-    params = params_of(optimizer)
-    has_real_gradients = any(param.grad is not None for param in params)
-    if not has_real_gradients:
-        rule = rule_of(type(optimizer))
-        for param in params:
-            if param.requires_grad and not torch.nn.parameter.is_lazy(param):
-                param.grad = _blank_gradient(param, rule is not None and rule.sparse == "only")
+    params, rule = params_of(optimizer), rule_of(type(optimizer))
     grads, device = [param.grad for param in params], params[0].device
+    dtypes = [param.dtype for param in params]  # A run in float64 must get the very same numbers.
+    pattern = pattern or [usual_gradients(params)]
 
     @torch.no_grad()
-    def set_gradients(step: int) -> None:
+    def set_gradients(step: int, redraws: bool = True) -> None:
         generator = torch.Generator(device).manual_seed(step)
-        for param, grad in zip(params, grads):
-            if grad is not None and (step > 1 or not has_real_gradients):
+        for at, (param, is_present) in enumerate(zip(params, pattern[(step - 1) % len(pattern)])):
+            if not is_present or torch.nn.parameter.is_lazy(param):
+                param.grad = None
+                continue
+            grad = grads[at]
+            if is_new := grad is None:
+                grad = grads[at] = _blank_gradient(
+                    param, dtypes[at], rule is not None and rule.sparse == "only"
+                )
+            assert grad is not None
+            if is_new or (redraws and step > 1):
                 values = core.sparse_parts(grad)[1] if grad.is_sparse else grad
                 draw = torch.rand(values.shape, generator=generator, device=device).sub_(0.5)
                 values.copy_(draw.sign().add_(draw).mul_(0.1))  # Near zero, rounding would decide a sign.
-            param.grad = None if grad is None else grad.to(param.dtype)
+            param.grad = grad.to(param.dtype)
 
     return set_gradients
+
+
+def with_stale_gradients(trial: Trial) -> Trial:
+    """Drawing gradients between timed steps would push the step's own memory out of the caches."""
+    setter: Callable[..., object] = trial.set_gradients
+    trial.set_gradients = partial(setter, redraws=False)
+    return trial
 
 
 def without_kernels(trial: Trial) -> Trial:
@@ -106,8 +126,8 @@ def _widened(value: object) -> object:
 class Replicator:
     """Makes trials on copies of one optimizer. All see the same gradients, settings and random numbers."""
 
-    def __init__(self, original: Optimizer, make_schedule: MakeSchedule) -> None:
-        self._original, self._make_schedule, self._options = original, make_schedule, options_of(original)
+    def __init__(self, original: Optimizer, course: Course) -> None:
+        self._original, self._course, self._options = original, course, options_of(original)
         self._needs_closure = False
         try:
             self.eager().train(1)
@@ -121,8 +141,8 @@ class Replicator:
     def uncompiled(self) -> Trial:
         memo: Memo = {}
         optimizer = replicate(self._original, memo)
-        params, set_gradients = params_of(optimizer), _gradient_setter(optimizer)
-        schedule = self._make_schedule(optimizer, memo)
+        params, set_gradients = params_of(optimizer), _gradient_setter(optimizer, self._course.gradients)
+        schedule = self._course.schedule(optimizer, memo)
         context = partial(seeded, device=params[0].device.type)
         return Trial(optimizer, optimizer.step, params, set_gradients, schedule, self._needs_closure, context)
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -16,37 +17,30 @@ from optim_compile.adapters import core, dynamo, dynamo_records
 from optim_compile.errors import FallbackWarning, first_line
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.frontend.wrappers import unwrapped, unwrapped_scheduler
+from optim_compile.recording.account import Cause
 
 from .. import stock_inductor_adapter
+from ..harness.findings import Mismatch
 from ..harness.parity import TOLERANCES, Value, first_difference
-from ..harness.trial import Trial, params_of, recording_fallbacks, seeded
+from ..harness.probe import STEPS, is_worth_probing, probe
+from ..harness.recompiles import Values, values_of
+from ..harness.trial import Trial, names_of, params_of, recording_fallbacks, seeded
+from ..harness.watch import Watch
 from . import schedules
-from .breaks import breaks_of
 from .costs import costs_of
-from .diagnosis import Compilation, Mismatch
-from .fallbacks import fallbacks_of
+from .diagnosis import Compilation
+from .fallbacks import eager_strands
 from .kernels import kernel_uses
 from .observer import StepObserver, owners_by_address
-from .recompiles import RecompileLog, values_of
-from .replica import Replicator
+from .replica import Replicator, usual_gradients
 from .report import Report
+from .sample import on_a_sample
+from .schedules import Course
 
-# These are enough for the tracer to give up on a step that recompiles each time.
-STEPS = 10
 # Rounding can decide the sign in an update that takes one, so this share of the elements may differ.
 _OUTLIER_SHARE = 1e-5
 
 _Place = tuple[int, str | None]  # A parameter's position, with a state key or None for the parameter itself.
-
-
-def _names_of(optimizer: Optimizer) -> list[str]:
-    return [
-        str(group["param_names"][at])
-        if len(group.get("param_names", ())) > at
-        else f'param_groups[{index}]["params"][{at}]'
-        for index, group in enumerate(optimizer.param_groups)
-        for at in range(len(group["params"]))
-    ]
 
 
 @contextmanager
@@ -70,7 +64,7 @@ def _extra_seconds(durations: list[float]) -> float:
 
 
 def _stock_compilation(trial: Trial, steps: int) -> Compilation:
-    graphs, breaks, durations = dynamo.graph_count(), dynamo.graph_break_count(), []
+    graphs, breaks, durations = dynamo.graph_count(), dynamo_records.graph_breaks().total(), []
     launches = error = None
     trial.step_function = torch.compile(trial.optimizer.step)
     try:
@@ -82,7 +76,7 @@ def _stock_compilation(trial: Trial, steps: int) -> Compilation:
             launches = trial.count_launches().total
     except Exception as raised:  # That is a finding too.
         error = first_line(raised)
-    graphs, breaks = dynamo.graph_count() - graphs, dynamo.graph_break_count() - breaks
+    graphs, breaks = dynamo.graph_count() - graphs, dynamo_records.graph_breaks().total() - breaks
     return Compilation(graphs, breaks, launches, _extra_seconds(durations), error)
 
 
@@ -105,8 +99,8 @@ class _Explainer:
         self.replicator, self.report = replicator, report
         self.ours, self.eager = replicator.compiled(), replicator.eager()
         self.exact = cache(replicator.exact)  # It is made only once a difference needs it.
-        self.names, self.observer = _names_of(self.ours.optimizer), StepObserver(self.ours.optimizer)
-        self.stepper = stepper_of(self.ours.optimizer)
+        self.names, self.observer = names_of(self.ours.optimizer), StepObserver(self.ours.optimizer)
+        self.watch = Watch(self.ours.optimizer)
 
     def _exact_values(self) -> dict[_Place, Value]:
         try:
@@ -141,72 +135,100 @@ class _Explainer:
 
     def train(self) -> bool:
         """Returns False if the compiled step raised where the eager one did not."""
-        ours, report, log, durations = self.ours, self.report, RecompileLog(), []
-        tracer, before = ours.tracer, values_of(ours.optimizer)
+        ours, report, durations = self.ours, self.report, []
         for step in range(1, report.steps + 1):
             self.eager.train(1)
-            with (
-                ours.next_step() as call,
-                self.observer.observing(),
-                dynamo_records.recording_guard_failures() as guards,
-            ):
-                now, kernels, start = values_of(ours.optimizer), ours.kernel_count, time.perf_counter()
+            with ours.next_step() as call, self.observer.observing(), self.watch.step(step):
+                start = time.perf_counter()
                 try:
                     call()
                 except Exception as error:
                     report.mismatch = Mismatch(step, None, None, f"raises {first_line(error)}")
                     return False
                 durations.append(time.perf_counter() - start)
-            if guards and tracer:
-                log.add_guard(step, guards[0], before, now)
-            elif step > 1 and ours.kernel_count > kernels and self.stepper and (rule := self.stepper.rule):
-                log.add_flags(step, ["maximize", *rule.flags, *rule.terms], before, now)
-            before = now
             report.mismatch = report.mismatch or self._first_mismatch()
-        report.recompiles = log.findings(gave_up=bool(tracer and tracer.keeps_recompiling))
-        if tracer and tracer.first_break:
-            report.breaks = breaks_of(tracer.first_break, self.replicator.compiled())
-        graphs = tracer.graphs if tracer else 1
-        report.compilations["ours"] = Compilation(graphs, len(report.breaks), None, _extra_seconds(durations))
+        graphs = ours.tracer.graphs if ours.tracer else 1
+        report.compilations["ours"] = Compilation(graphs, 0, None, _extra_seconds(durations))
         return True
 
-    def _general_reason(self, warned: list[warnings.WarningMessage]) -> str | None:
-        if self.report.breaks:
-            return "the step has a graph break"
-        if self.stepper:
-            return self.stepper.eager_reason
-        messages = [str(warning.message) for warning in warned if warning.category is FallbackWarning]
-        return messages[0].partition(": ")[2] if messages else None
+    def follow(self, steps: int) -> None:
+        """Goes on to the end of a script's course, with nothing but the watch."""
+        for step in range(self.ours.steps + 1, steps + 1):
+            self.eager.train(1)
+            with self.ours.next_step() as call, self.observer.observing(), self.watch.step(step):
+                call()
 
-    def describe(self, warned: list[warnings.WarningMessage], with_code: bool) -> None:
-        ours, report = self.ours, self.report
+    def describe(
+        self, warned: list[warnings.WarningMessage], real_run: Watch | None, with_code: bool
+    ) -> None:
+        ours, report, watch = self.ours, self.report, self.watch
         owners = owners_by_address(ours.optimizer)
         report.kernels, updated = kernel_uses(self.observer.launches, owners, self.names, with_code)
-        stepped = {at for at, param in enumerate(ours.params) if param.grad is not None and param.numel()}
-        reason = self._general_reason(warned)
-        report.fallbacks = fallbacks_of(ours.optimizer, self.observer, stepped - updated, self.names, reason)
-        report.costs = costs_of(ours, self.eager, sum(kernel.bytes for kernel in report.kernels))
+        if (
+            stepper_of(ours.optimizer) is None
+        ):  # Then `compile` has refused it, and only its warning says why.
+            reasons = (str(w.message).partition(": ")[2] for w in warned if w.category is FallbackWarning)
+            watch.note(1, Cause(next(reasons)))
+        if strands := list(eager_strands(self.observer)):
+            watch = Watch(ours.optimizer)
+            for cause, position in strands:
+                watch.note(1, cause, [position])
+        report.fallbacks = watch.fallbacks({self.names[position] for position in updated})
+        for found in report.fallbacks if strands else ():
+            found.is_partial = {self.names[at] for at in updated} >= set(found.parameters)
+        report.recompiles, report.refusal = watch.recompiles(), watch.refusal
+        if account := watch.account:
+            report.route, report.would_lose = account.route.value, account.would_lose
+        if real_run:
+            _add_real_run(report, real_run)
+        # Triton's interpreter is for tests, and its time says nothing.
+        is_interpreted = ours.device.type == "cpu" and any(k.backend == "triton" for k in report.kernels)
+        kernel_bytes, judges = (
+            sum(k.bytes for k in report.kernels),
+            bool(report.kernels) and not is_interpreted,
+        )
+        report.costs, report.is_slower = costs_of(ours, self.eager, kernel_bytes, judges)
         report.compilations["ours"].launches = report.costs["compiled"].launches
 
 
-def examine(
-    optimizer: Optimizer, schedule: schedules.MakeSchedule, setup: str, steps: int, stock: bool, code: bool
-) -> Report:
+def _add_real_run(report: Report, watch: Watch) -> None:
+    """What the script's own optimizer did comes first. The copy adds what only its first step shows."""
+    fallbacks, recompiles = watch.fallbacks(), watch.recompiles()
+    reasons, values = {found.detail for found in fallbacks}, {found.value for found in recompiles}
+    report.fallbacks = fallbacks + [found for found in report.fallbacks if found.detail not in reasons]
+    report.recompiles = recompiles + [found for found in report.recompiles if found.value not in values]
+    report.refusal = watch.refusal or report.refusal
+
+
+def _add_dynamo(report: Report, replicator: Replicator, holders: Values) -> None:
+    """`holders` are the values of the whole optimizer, of which Dynamo may see only a sample."""
+    found = probe(on_a_sample(replicator.uncompiled), report.steps)
+    for recompile in found.recompiles:
+        if recompile.parameters:
+            recompile.parameters = len(holders.get(recompile.value, ())) or recompile.parameters
+    report.breaks = found.breaks
+    report.recompiles += found.recompiles
+
+
+def examine(optimizer: Optimizer, course: Course, steps: int, stock: bool, code: bool) -> Report:
     params = params_of(optimizer)
-    sized = [param for param in params if not torch.nn.parameter.is_lazy(param)]
-    has_gradients = any(param.grad is not None for param in params)
-    active = sum(param.grad is not None if has_gradients else param.requires_grad for param in sized)
+    is_sized = [not torch.nn.parameter.is_lazy(param) for param in params]
+    active = sum(map(any, compress(zip(*(course.gradients or [usual_gradients(params)])), is_sized)))
     if not active:
         raise ValueError(f"{type(optimizer).__name__} has no parameter that has or requires a gradient")
-    report = Report(
-        type(optimizer).__name__, len(params), sum(p.numel() for p in sized), active, steps, setup
-    )
+    elements = sum(param.numel() for param in compress(params, is_sized))
+    report = Report(type(optimizer).__name__, len(params), elements, active, steps, course.description)
     with _isolated(params[0].device) as warned:
-        replicator = Replicator(optimizer, schedule)
+        replicator = Replicator(optimizer, course)
         explainer = _Explainer(replicator, report)
         if explainer.train():
-            explainer.describe(warned, code)
+            if course.real_run is None:
+                explainer.follow(len(course.gradients))
+            explainer.describe(warned, course.real_run, code)
+        probes, holders = is_worth_probing(explainer.ours.optimizer), values_of(explainer.eager.optimizer)
         del explainer  # Its replicas are as large as the model.
+        if probes:
+            _add_dynamo(report, replicator, holders)
         if stock:
             report.compilations["stock"] = _stock_compilation(replicator.uncompiled(), steps)
     return report
@@ -232,8 +254,12 @@ def explain(
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps must be a whole number above 0, not {steps!r}")
     if scheduler is None:
-        return examine(optimizer, schedules.decaying, "with a shrinking learning rate", steps, stock, code)
+        return examine(
+            optimizer, Course("with a shrinking learning rate", schedules.decaying), steps, stock, code
+        )
     inner = unwrapped_scheduler(scheduler)
     if unwrapped(getattr(inner, "optimizer", None)) is not optimizer:
         raise ValueError("`scheduler` must be a scheduler of this optimizer")
-    return examine(optimizer, schedules.copy_of(inner), f"under {type(inner).__name__}", steps, stock, code)
+    return examine(
+        optimizer, Course(f"under {type(inner).__name__}", schedules.copy_of(inner)), steps, stock, code
+    )

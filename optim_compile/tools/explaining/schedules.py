@@ -1,19 +1,29 @@
-"""Ways to change a replica's settings between steps."""
+"""What happens to a replica between steps: how its settings change, and which gradients it gets."""
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..harness.trial import Step
+from ..harness.watch import Watch
 
 Memo = dict[int, object]  # This is what `deepcopy` keeps of the objects that it has copied.
 # Takes a replica and the memo that made it, and returns the call that changes its settings between steps.
 MakeSchedule = Callable[[Optimizer, Memo], Step]
 
 DECAY = 0.97
+
+
+class Course(NamedTuple):
+    description: str
+    schedule: MakeSchedule
+    # For each step of a script, a byte for each parameter says whether it had a gradient. They repeat.
+    gradients: Sequence[bytes] = ()
+    real_run: Watch | None = None  # This followed the script's own optimizer.
 
 
 def decaying(optimizer: Optimizer, memo: Memo) -> Step:
@@ -31,7 +41,12 @@ def copy_of(scheduler: LRScheduler) -> MakeSchedule:
     def schedule(optimizer: Optimizer, memo: Memo) -> Step:
         memo[id(scheduler.optimizer)] = optimizer  # It may be a trainer's wrapper, which has no replica.
         own = copy.deepcopy(scheduler, memo)
-        return partial(own.step, 1.0) if isinstance(own, ReduceLROnPlateau) else own.step
+
+        def advance() -> None:
+            with suppress(ValueError, IndexError):  # A schedule that has run out keeps its last settings.
+                own.step(1.0) if isinstance(own, ReduceLROnPlateau) else own.step()
+
+        return advance
 
     return schedule
 

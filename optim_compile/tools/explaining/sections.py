@@ -1,11 +1,13 @@
 """A report as headings, tables, notes and code, which the terminal and the page both draw."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from .diagnosis import Cost, Diagnosis, Finding, KernelUse, Location
+from ..harness.findings import Compiler, Finding, Location
+from .diagnosis import Cost, Diagnosis, KernelUse
 from .formatting import count_of, duration, listed
 
 _CODE_TITLES = {
@@ -68,15 +70,15 @@ def _breaks(report: Diagnosis) -> Iterator[Note | str]:
         yield "A break can hide one that depends on its result, so run this again after a fix."
 
 
-def _recompiles(report: Diagnosis) -> Iterator[Note | Table]:
-    rows = []
-    for found in report.recompiles:
+def _recompiles(by: Compiler, report: Diagnosis) -> Iterator[Note | Table]:
+    rows, recompiles = [], [found for found in report.recompiles if found.by == by]
+    for found in recompiles:
         owners = f" of {count_of(found.parameters, 'parameter')}" if found.parameters else ""
         steps = ", ".join(map(str, found.steps))
         rows.append([found.value + owners, found.change, steps, "yes" if found.settles else "no"])
     if rows:
         yield Table(["Value", "Change", "At steps", "Settles"], rows)
-    yield from (_note(found.value, found) for found in report.recompiles if not found.settles)
+    yield from (_note(found.value, found) for found in recompiles if not found.settles)
 
 
 def _fallbacks(report: Diagnosis) -> Iterator[Note]:
@@ -85,6 +87,12 @@ def _fallbacks(report: Diagnosis) -> Iterator[Note]:
         yield _note(
             f"{extent}{count_of(len(found.parameters), 'parameter')}: {listed(found.parameters)}", found
         )
+
+
+def _refusal(report: Diagnosis) -> Iterator[Note]:
+    found = report.refusal
+    if found and not any(fallback.detail == found.detail for fallback in report.fallbacks):
+        yield _note("No trace can stand in for the step", found, is_fault=False)
 
 
 def _kernels(report: Diagnosis) -> Iterator[Stages | Code]:
@@ -126,13 +134,15 @@ def _compilations(report: Diagnosis) -> Iterator[Table | str]:
 
 
 def sections_of(report: Diagnosis) -> list[Section]:
-    builders = {
+    builders: dict[str, Callable[[Diagnosis], Iterator[Note | Table | Stages | Code | str]]] = {
         "Differs from eager": _mismatch,
-        "Graph breaks": _breaks,
-        "Recompiles": _recompiles,
         "Runs eagerly": _fallbacks,
+        "Runs its own Python": _refusal,
+        "Recompiles": partial(_recompiles, "compile"),
         "Kernels": _kernels,
         "A step": _costs,
+        "Dynamo's graph breaks": _breaks,
+        "Dynamo's recompiles": partial(_recompiles, "dynamo"),
         "Beside stock torch.compile": _compilations,
     }
     sections = (Section(heading, list(build(report))) for heading, build in builders.items())

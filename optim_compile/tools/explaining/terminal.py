@@ -1,9 +1,14 @@
 """Draws a report with rich. Every string goes in as `Text`, so that none is read as markup."""
 
+import re
+import textwrap
+from collections.abc import Iterator
+
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.filesize import decimal
 from rich.padding import Padding
+from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -12,6 +17,8 @@ from .diagnosis import Diagnosis
 from .sections import Code, Note, Stages, Table, sections_of, summary_of
 
 _WIDTH = 110
+_INDENT = "  "
+_PATH = re.compile(r"[/\\]\w|\w:\d")
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -21,12 +28,32 @@ def _text(content: str, style: str = "") -> Text:
     )
 
 
-def _labelled(rows: list[tuple[str, Text]]) -> RenderableType:
-    grid = RichTable.grid(padding=(0, 2))
-    grid.add_column(style="dim", no_wrap=True)
-    for label, content in rows:
-        grid.add_row(label, content)
-    return Padding(grid, (0, 0, 0, 2), expand=False)
+class _Prose:
+    """Wraps between words. Text with a path stays on one line, for grep to find and a user to click."""
+
+    def __init__(self, text: Text, label: str = "", wraps: bool = True) -> None:
+        self._text, self._label, self._wraps = text, label, wraps and not _PATH.search(text.plain)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        label, lines = self._label, [self._text.plain]
+        if self._wraps:
+            width = max(min(options.max_width, _WIDTH) - len(label), 1)
+            lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
+        for line in lines:
+            yield Segment(label, console.get_style("dim"))
+            yield Segment(line, console.get_style(self._text.style or "none"))
+            yield Segment.line()
+            label = " " * len(label)
+
+
+def _labelled(title: Text, rows: list[tuple[str, Text]]) -> RenderableType:
+    width = max(len(label) for label, _ in rows)
+    labelled = (_Prose(content, f"{2 * _INDENT}{label:{width}}  ") for label, content in rows)
+    return Group(_Prose(title, _INDENT), *labelled)
+
+
+def _indented(block: RenderableType) -> RenderableType:
+    return Padding(block, (0, 0, 0, len(_INDENT)), expand=False)
 
 
 def _note(note: Note) -> RenderableType:
@@ -35,7 +62,7 @@ def _note(note: Note) -> RenderableType:
         rows += [("At", _text(str(note.location))), ("", _text(note.location.text, "cyan"))]
     parts = (("Cause", note.cause, ""), ("Rewrite", note.rewrite, "green"), ("Detail", note.detail, "dim"))
     rows += [(label, _text(content, style)) for label, content, style in parts if content]
-    return Group(_text(note.title, "red"), _labelled(rows))
+    return _labelled(_text(note.title, "red" if note.is_fault else "yellow"), rows)
 
 
 def _table(table: Table) -> RenderableType:
@@ -53,28 +80,26 @@ def _stages(stages: Stages) -> RenderableType:
         rows.append(
             (f"Stage {loop.stage + 1}", _text(f"each {loop.over}, {decimal(loop.bytes)}: {described}"))
         )
-    return Group(_text(stages.title, "green"), _labelled(rows))
+    return _labelled(_text(stages.title, "green"), rows)
 
 
 def _block(block: Note | Table | Stages | Code | str) -> RenderableType:
     if isinstance(block, Code):
         code = Syntax(block.text, block.language, theme="ansi_dark", word_wrap=True)
-        return Group(_text(f"\n{block.title}", "underline"), code)
+        return _indented(Group(_text(f"\n{block.title}", "underline"), code))
     if isinstance(block, Note):
         return _note(block)
     if isinstance(block, Table):
-        return _table(block)
-    return _stages(block) if isinstance(block, Stages) else _text(block, "dim")
+        return _indented(_table(block))
+    return _stages(block) if isinstance(block, Stages) else _Prose(_text(block, "dim"), _INDENT)
 
 
 def renderable_of(report: Diagnosis) -> RenderableType:
     verdict = _text(report.verdict, "bold red" if report.faults else "bold green")
-    # The verdict stays on one line, so that grep finds it and its path can be clicked.
-    verdict.no_wrap, verdict.overflow = True, "ignore"
-    parts: list[RenderableType] = [verdict, _text(summary_of(report), "dim")]
+    parts: list[RenderableType] = [_Prose(verdict, wraps=False), _Prose(_text(summary_of(report), "dim"))]
     for heading, blocks in sections_of(report):
         parts.append(_text(f"\n{heading}", "bold"))
-        parts += [Padding(_block(block), (0, 0, 0, 2), expand=False) for block in blocks]
+        parts += map(_block, blocks)
     return Group(*parts)
 
 

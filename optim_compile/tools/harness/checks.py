@@ -1,7 +1,7 @@
 """Runs one config on one back end, and reports what it measured."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, cast
@@ -10,20 +10,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_compile.adapters import dynamo
+from optim_compile.adapters import dynamo, dynamo_records
 from optim_compile.errors import first_line
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.optimizers.compiling import compile, rule_of
 
 from .. import stock_inductor_adapter
+from . import advice
 from .configs import Config
 from .counts import Count
+from .findings import Finding, Findings, Mismatch
 from .parity import Outcome, differences, outcome_of
+from .probe import is_worth_probing, probe
 from .problem import STEPS, MakeOptimizer, ToyProblem
+from .recompiles import ENDLESS, RecompileLog, values_of
 from .trial import Trial, recording_fallbacks
+from .watch import Watch
 
-# A traced step needs a graph to create its state, one to use it, and more to learn which numbers vary.
-SETTLING_STEPS = 4
+# It needs a graph to create the state, one to use it, and more to learn which numbers vary.
+_STOCK_SETTLING_STEPS = 4
+_MOST_CAUSES = 3
 
 
 @dataclass
@@ -36,7 +42,8 @@ class CheckResult:
     recompiles: int | None = None
     parity: bool | None = None  # It is None if it was not checked.
     seconds: float = 0.0
-    problems: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # These are the kinds that `explain` has too.
+    problems: list[str] = field(default_factory=list)  # Any of these fails the check.
     fallbacks: list[str] = field(default_factory=list)  # These say why anything ran eagerly.
 
 
@@ -79,8 +86,54 @@ def compiled_trial(make: MakeOptimizer, problem: ToyProblem, backend: str) -> Tr
     return problem.trial(lambda params: compile(make(params), backend=chosen))
 
 
+def _told(what: str, finding: Finding) -> str:
+    place = f" at {finding.location}" if finding.location else ""
+    return f"{what}{place}. {finding.cause} {finding.rewrite or ''}".rstrip()
+
+
+def _problems(kind: str, found: Findings, result: CheckResult) -> Iterator[str]:
+    """Names the causes of one kind of fault."""
+    if kind == "break":
+        for finding in found.breaks:
+            yield _told(f"graph breaks: expected 0, actual {result.graph_breaks}: {finding.detail}", finding)
+    elif kind == "recompile":
+        for recompile in found.endless:
+            cause = f"{'Dynamo: ' * (recompile.by == 'dynamo')}{recompile.value}, {recompile.change}"
+            yield _told(f"recompiles: expected 0, actual {result.recompiles}: {cause}", recompile)
+    elif kind == "fallback":
+        for fallback in found.fallbacks:
+            yield _told(f"runs eagerly: {fallback.detail}", fallback)
+
+
+def _train(trial: Trial, settling_steps: int, endless: int) -> Findings:
+    """Whatever Dynamo does here, it does because the trial's step is under `torch.compile`."""
+    watch, log = Watch(trial.optimizer, endless), RecompileLog("dynamo", endless)
+    breaks, before = dynamo_records.graph_breaks(), values_of(trial.optimizer)
+    for number in range(1, STEPS + 1):
+        with trial.next_step() as step, watch.step(number):
+            now, graphs = values_of(trial.optimizer), dynamo.graph_count()
+            with dynamo_records.recording_guard_failures() as guards:
+                step()
+        for _ in range(dynamo.graph_count() - graphs if number > settling_steps else 0):
+            log.add_guard(number, guards[0] if guards else "a function that it had not traced", before, now)
+        before = now
+    reasons = (dynamo_records.graph_breaks() - breaks).elements()
+    return Findings(
+        breaks=[advice.on_break(reason.partition("\n")[0], reason, None) for reason in reasons],
+        recompiles=watch.recompiles() + log.findings(),
+        fallbacks=watch.fallbacks(),
+    )
+
+
 class ConfigCheck:
-    def __init__(self, config: Config, dtype: torch.dtype, stock: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dtype: torch.dtype,
+        stock: bool,
+        fail_on: Collection[str] = ("break", "recompile"),
+    ) -> None:
+        self._fail_on = fail_on
         self._config, self._stock, self._problem = config, stock, replace(config.problem, dtype=dtype)
         classes = {"eager": config.cls} | ({"torch.optim": config.stock} if config.stock else {})
         self._references = References(
@@ -93,36 +146,42 @@ class ConfigCheck:
 
         return make
 
-    def _measure(self, result: CheckResult, trial: Trial, settling_steps: int, compares: bool = True) -> None:
-        breaks = dynamo.graph_break_count()
-        trial.train(settling_steps)
-        compilations = dynamo.graph_count() + trial.kernel_count
-        trial.train(STEPS - settling_steps)
-        result.recompiles = dynamo.graph_count() + trial.kernel_count - compilations
-        result.graph_breaks = dynamo.graph_break_count() - breaks
+    @cached_property
+    def _probed(self) -> Findings:
+        """It is the same for every back end."""
+        return probe(lambda: self._problem.trial(self._maker(self._config.cls)))
+
+    def _judge(self, result: CheckResult, trial: Trial, found: Findings, compares: bool = True) -> None:
         if compares:
-            found = self._references.differences(outcome_of(trial, self._problem.scratch_keys))
-            result.problems += found
-            result.parity = not found
+            result.problems += self._references.differences(outcome_of(trial, self._problem.scratch_keys))
+            result.parity = not result.problems
+            found.mismatch = Mismatch(STEPS, None, None, result.problems[0]) if result.problems else None
         result.launches = trial.count_launches().count
-        if result.graph_breaks:
-            result.problems.append(f"graph breaks: expected 0, actual {result.graph_breaks}")
-        if result.recompiles:
-            result.problems.append(f"recompiles: expected 0, actual {result.recompiles}")
+        result.faults, result.graph_breaks = found.faults, len(found.breaks)
+        result.recompiles = sum(len(recompile.steps) for recompile in found.endless)
+        for kind in found.faults:
+            if kind in self._fail_on:
+                result.problems += list(dict.fromkeys(_problems(kind, found, result)))[:_MOST_CAUSES]
 
     def _check_ours(self, result: CheckResult) -> None:
         problem = replace(self._problem, device=device_for(result.backend))
         trial = compiled_trial(self._maker(self._config.cls), problem, result.backend)
         if not trial.tracer and not trial.needs_closure:
             trial.step_function = torch.compile(trial.optimizer.step)
-        self._measure(result, trial, SETTLING_STEPS if trial.tracer else 1)
+        # Our own classes promise more than to settle: they compile once.
+        is_ours = self._config.cls.__module__.partition(".")[0] == "optim_compile"
+        found = _train(trial, settling_steps=1, endless=1 if is_ours else ENDLESS)
+        if is_worth_probing(trial.optimizer):
+            own = [recompile for recompile in found.recompiles if recompile.by == "compile"]
+            found.breaks, found.recompiles = self._probed.breaks, own + self._probed.recompiles
+        self._judge(result, trial, found)
 
     def _check_stock(self, result: CheckResult) -> None:
         trial = self._problem.trial(self._maker(self._config.stock or self._config.cls))
         trial.step_function = torch.compile(trial.optimizer.step)
         is_triton = result.backend == "triton"
         with stock_inductor_adapter.recorded_triton() if is_triton else stock_inductor_adapter.recorded_cpp():
-            self._measure(result, trial, SETTLING_STEPS, compares=not is_triton)
+            self._judge(result, trial, _train(trial, _STOCK_SETTLING_STEPS, endless=1), not is_triton)
 
     def run(self, backend: str) -> CheckResult:
         result, start = CheckResult(self._config.name, backend), time.perf_counter()

@@ -15,8 +15,6 @@ from .checks import CheckResult
 
 
 def print_table(results: Sequence[CheckResult], console: Console) -> None:
-    if not console.is_terminal:
-        console.width = 200  # In a log, a name that is folded cannot be searched for.
     table = Table(box=None)
     table.add_column("config", overflow="fold")
     for header in ("back end", "parity", "breaks", "recompiles", "launches", "expected"):
@@ -30,7 +28,7 @@ def print_table(results: Sequence[CheckResult], console: Console) -> None:
     console.print(table)
     failed = [result for result in results if result.problems]
     for result in failed:
-        for problem in result.problems + result.fallbacks:
+        for problem in dict.fromkeys(result.problems + result.fallbacks):
             console.print(Text(f"{result.config} [{result.backend}]: {problem}", "red"), soft_wrap=True)
     console.print(f"{len(results) - len(failed)} passed, {len(failed)} failed", highlight=False)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
@@ -28,6 +28,16 @@ Step = Callable[[], object]
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def names_of(optimizer: Optimizer) -> list[str]:
+    return [
+        str(group["param_names"][at])
+        if len(group.get("param_names", ())) > at
+        else f'param_groups[{index}]["params"][{at}]'
+        for index, group in enumerate(optimizer.param_groups)
+        for at in range(len(group["params"]))
+    ]
 
 
 @contextmanager
@@ -68,6 +78,12 @@ class Trial:
     context: Callable[[int], AbstractContextManager[object]] = nullcontext  # It surrounds each step.
     steps: int = 0
 
+    def __post_init__(self) -> None:
+        """Schedule-free optimizers refuse to step until told to train. No trial has a user's own instance."""
+        cls: Any = type(self.optimizer)
+        if callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None)):
+            cls.train(self.optimizer)
+
     @property
     def device(self) -> torch.device:
         return self.params[0].device
@@ -77,11 +93,6 @@ class Trial:
         """None unless the optimizer is compiled and has no rule."""
         stepper = stepper_of(self.optimizer)
         return stepper.tracer if isinstance(stepper, TracedStepper) else None
-
-    @property
-    def kernel_count(self) -> int:
-        stepper = stepper_of(self.optimizer)
-        return stepper.kernel_count if stepper else 0
 
     def saved_state(self, param: Tensor) -> dict[str, object]:
         """Returns a parameter's state as a checkpoint would hold it."""

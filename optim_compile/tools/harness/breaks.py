@@ -9,18 +9,14 @@ import linecache
 from collections.abc import Callable, Iterator
 from types import CodeType
 
-from torch.optim import Optimizer
-
-from optim_compile.adapters import dynamo, dynamo_records
-from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.adapters import dynamo_records
+from optim_compile.adapters.dynamo_records import Break
 from optim_compile.polyfills.dynamo_adapter import scalar_maths
-from optim_compile.recording.traced_stepper import TracedStepper
 
-from ..harness.trial import Trial
 from . import advice
-from .diagnosis import Finding, Location
+from .findings import Finding, Location
 from .locating import frames_in, location_in
-from .replica import without_kernels
+from .trial import Trial
 
 _MOST_BREAKS = 10
 _JUMPS = (ast.Continue, ast.Return, ast.Raise)
@@ -75,35 +71,33 @@ def _without(locations: list[Location]) -> dict[tuple[object, ...], CodeType]:
     return variants
 
 
-def _call_step(step: Callable[[Optimizer], object], optimizer: Optimizer) -> object:
-    return step(optimizer)
-
-
-def _next_break(optimizer: Optimizer, known: list[Location]) -> dynamo.Break | None:
-    stepper, variants = stepper_of(optimizer), _without(known)
-    assert isinstance(stepper, TracedStepper)
-    with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
-        return dynamo_records.first_break(_call_step, stepper.written_step, optimizer)
-
-
-def _finding(found: dynamo.Break) -> Finding:
+def _finding(found: Break) -> Finding:
     location = location_in(found.frames or frames_in(found.message))
     return advice.on_break(found.kind, found.explanation, location)
 
 
-def breaks_of(first: dynamo.Break, trial: Trial) -> list[Finding]:
-    """`trial` is compiled, and has not stepped."""
+def breaks_of(
+    first: Break, call_step: Callable[..., object], trial_through: Callable[[Callable[..., object]], Trial]
+) -> list[Finding]:
+    """`trial_through` makes a trial that steps by calling its argument as it would call `call_step`."""
     findings = [_finding(first)]
-    if findings[0].location is None or trial.needs_closure:
-        return findings
-    without_kernels(trial)
-    for _ in range(2):  # The first step creates the state, and the second uses it.
-        with trial.next_step() as step:
-            while len(findings) < _MOST_BREAKS:
-                known = [finding.location for finding in findings if finding.location]
-                found = _next_break(trial.optimizer, known)
-                if found is None or (finding := _finding(found)).location in (None, *known):
-                    break
-                findings.append(finding)
-            step()
+
+    def next_break(known: list[Location], args: tuple[object, ...]) -> Break | None:
+        variants = _without(known)
+        with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
+            return dynamo_records.first_break(call_step, *args)
+
+    def search_and_step(*args: object) -> object:
+        while len(findings) < _MOST_BREAKS:
+            known = [finding.location for finding in findings if finding.location]
+            found = next_break(known, args)
+            if found is None or (finding := _finding(found)).location in (None, *known):
+                break
+            findings.append(finding)
+        return call_step(*args)
+
+    if findings[0].location:
+        trial = trial_through(search_and_step)
+        if not trial.needs_closure:  # Its closure has run ahead, which an eager step may not bear.
+            trial.train(2)  # The first step creates the state, and the second uses it.
     return findings

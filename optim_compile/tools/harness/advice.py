@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .diagnosis import Finding, Location
+from .findings import Finding, Location
 
 
 class _Advice(NamedTuple):
@@ -84,6 +84,12 @@ _BREAKS = [
 
 _RECOMPILES = [
     _Advice(
+        "selects a kernel",
+        "",
+        "The rule takes this setting as a flag, so each value needs a kernel of its own.",
+        "List it under the rule's `scalars`, which arrive at run time.",
+    ),
+    _Advice(
         r"^len\(",
         "",
         "This container changes length from step to step, and each length is traced anew.",
@@ -99,7 +105,7 @@ _RECOMPILES = [
         r"\.grad\b",
         "",
         "Which parameters have a gradient, or its layout, changes from step to step.",
-        "Use `zero_grad(set_to_none=False)`, or write the optimizer as a rule, which takes any subset.",
+        "Use `zero_grad(set_to_none=False)`, or `optim_compile.compile`, which takes any subset.",
     ),
     _Advice(
         "",

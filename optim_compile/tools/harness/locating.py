@@ -5,13 +5,14 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from optim_compile import lowerings, polyfills
 
-from .diagnosis import Location
+from .findings import Location
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
@@ -22,7 +23,8 @@ _COMPILERS = [
 ]
 
 
-def _is_users(file: str) -> bool:
+@cache
+def is_users(file: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in path.parts:
         return False
@@ -32,7 +34,7 @@ def _is_users(file: str) -> bool:
 def location_in(frames: Iterable[tuple[str, int]]) -> Location | None:
     """Returns the innermost frame that is the user's. `frames` start with the outermost."""
     for file, line in reversed(list(frames)):
-        if _is_users(file):
+        if is_users(file):
             return Location(file, line, linecache.getline(file, line).strip())
     return None
 
