@@ -24,6 +24,11 @@ profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
 foreach_devices = _get_foreach_kernels_supported_devices
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """An inference tensor has no counter."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 def capturable_devices() -> list[str]:
     return _base._get_capturable_supported_devices()
 

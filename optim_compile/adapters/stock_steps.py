@@ -36,11 +36,11 @@ def _written(value: object) -> FunctionType | None:
     return value if type(value) is FunctionType else None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _is_code(value: object) -> bool:
@@ -93,7 +93,7 @@ class StepCode:
         return all(place in self._seen or self._is_stock(*place) for place in self._callees(function))
 
     def _callees(self, function: FunctionType) -> Iterator[tuple[object, str]]:
-        names, module = list(_names_in(function.__code__)), sys.modules[function.__globals__["__name__"]]
+        names, module = list(names_in(function.__code__)), sys.modules[function.__globals__["__name__"]]
         for home in (module, *filter(_is_optim_module, map(vars(module).get, names))):
             yield from ((home, name) for name in names if _is_code(vars(home).get(name)))
         if "." in function.__qualname__:

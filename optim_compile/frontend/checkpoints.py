@@ -13,6 +13,7 @@ from optim_compile.adapters.tracing import is_fake, map_leaves
 from optim_compile.rules.options import EMA, NOISE_COUNTER, StepOptions
 from optim_compile.rules.precision import at_least_float32
 from optim_compile.rules.rule import Counter, Rule
+from optim_compile.step.averages import averages_in
 from optim_compile.step.blank_averages import states_of
 from optim_compile.step.readings import count_of_skips
 
@@ -58,7 +59,7 @@ def complete(optimizer: Any, state_dict: dict[str, Any]) -> None:
     save_skips(optimizer, state_dict)
     for number, _ in saved_parameters(optimizer, state_dict):
         state_dict["state"][number] = with_integer_counters(
-            optimizer._stepper.rule, state_dict["state"][number]
+            optimizer._stepper.state_rule, state_dict["state"][number]
         )
 
 
@@ -105,7 +106,7 @@ class Loading:
             found = {key: state.pop(key) for key in (EMA, NOISE_COUNTER) if key in state}
             found = {key: value for key, value in found.items() if isinstance(value, Tensor)}
             self._kept[param] = found | optimizer._stepper.take_uncast_state(param, state)
-            _shield_counters(optimizer._stepper.rule, param, state)
+            _shield_counters(optimizer._stepper.state_rule, param, state)
         # It also strips an empty group of its hyperparameters.
         groups = list(state_dict["param_groups"])
         for index, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
@@ -123,13 +124,12 @@ class Loading:
                 elif value.isfinite():  # torch's float16 may have overflowed it; then it starts again
                     optimizer.state[param][key] = value.to("cpu", torch.float64)
         has_state = any(state for _, state in states_of(optimizer))
-        optimizer._stepper.reserve_state(optimizer)
+        stepper, has_average = optimizer._stepper, bool(averages_in(optimizer))
+        stepper.reserve_state(optimizer)
         load_skips(optimizer, optimizer.param_groups)
-        options = optimizer._stepper.options
-        has_average = any(EMA in kept for kept in self._kept.values())
-        if has_average and options.ema_decay is None:
+        if has_average and stepper.options.ema_decay is None and not stepper.keeps_averages:
             message = "the checkpoint holds an average of the weights, which only `ema_decay=` will update"
-        elif not has_average and options.ema_decay is not None and has_state:
+        elif not has_average and stepper.keeps_averages and has_state:
             message = (
                 "the checkpoint holds no average of the weights, so it starts from them at the next step"
             )

@@ -10,26 +10,33 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from optim_compile.adapters.distributed import reshard
-from optim_compile.rules.options import EMA
 from optim_compile.rules.transforms import start_average
+from optim_compile.step.averages import averages_in, parameters_of
 from optim_compile.step.blank_averages import is_blank
 
 from .optimizer import options_of, stepper_of
+from .wrapper_stepper import WrapperStepper
 from .wrappers import unwrapped
+
+
+def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """A wrapper's averages may be in the state of its inner optimizers, which come first."""
+    stepper = stepper_of(optimizer)
+    inners = stepper.inners if isinstance(stepper, WrapperStepper) else ()
+    return [*(each for inner in inners for each in _with_inner(inner)), optimizer]
 
 
 def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
     """A parameter that has never been updated has none, and stands for itself."""
     reshard(model)
-    owned = [param for group in optimizer.param_groups for param in group["params"]]
-    averages = {
-        param: optimizer.state[param][EMA] for param in owned if EMA in optimizer.state.get(param, ())
-    }
+    owned, optimizers = parameters_of(optimizer), _with_inner(optimizer)
+    averages = {param: average for each in optimizers for param, average in averages_in(each).items()}
     averages |= {param: start_average(param) for param, average in averages.items() if is_blank(average)}
-    if not averages and options_of(optimizer).ema_decay is None:
+    if not averages and all(options_of(each).ema_decay is None for each in optimizers):
         raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
-    if (stepper := stepper_of(optimizer)) and stepper.team.peers:
-        averages = stepper.team.peers.all_averages(averages)
+    for each in optimizers:
+        if (stepper := stepper_of(each)) and stepper.team.peers:
+            averages |= stepper.team.peers.all_averages(averages)
     params = set(model.parameters())
     if params.isdisjoint([*owned, *averages]):
         raise ValueError("none of the model's parameters belongs to this optimizer")
@@ -38,9 +45,9 @@ def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
 
 def _show_average(optimizer: Optimizer, is_shown: bool) -> bool:
     """Returns whether it was shown before. A step is refused while it is."""
-    if (stepper := stepper_of(optimizer)) is None:
-        return False
-    was_shown, stepper.shows_average = stepper.shows_average, is_shown
+    was_shown = False
+    for stepper in filter(None, map(stepper_of, _with_inner(optimizer))):
+        was_shown, stepper.shows_average = stepper.shows_average, is_shown
     return was_shown
 
 

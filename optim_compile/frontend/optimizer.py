@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from typing_extensions import Unpack
 from optim_compile.adapters import core
 from optim_compile.ranks.hidden_shards import refuse_hidden_shards
 from optim_compile.rules.options import NO_OPTIONS, OptionKeywords, StepOptions
+from optim_compile.step.method_code import stepping_methods
 from optim_compile.step.readings import dtype_and_device
 from optim_compile.step.stepper import Closure, CompileSettings, Stepper, loss_of
 
@@ -24,12 +26,13 @@ from .wrappers import unwrapped
 _SAVED_OPTIONS = "_step_options"  # This is their key in a pickle.
 
 
-def _with_hooks(is_compiled: bool) -> Callable[..., Any]:
+def _step_alone(is_compiled: bool) -> Callable[..., Any]:
     """Hooks see the arguments of `step`, so `is_compiled` cannot be one."""
-    return Optimizer.profile_hook_step(lambda self, *a, **k: self._stepper.step(self, is_compiled, *a, **k))
+    return lambda self, *a, **k: self._stepper.step(self, is_compiled, *a, **k)
 
 
-_STEP_WITH_HOOKS = {is_compiled: _with_hooks(is_compiled) for is_compiled in (False, True)}
+_STEP_ALONE = {is_compiled: _step_alone(is_compiled) for is_compiled in (False, True)}
+_STEP_WITH_HOOKS = {key: Optimizer.profile_hook_step(step) for key, step in _STEP_ALONE.items()}
 
 
 def _step_in_graph(self: "SteppedOptimizer", closure: Closure | None = None) -> Any:
@@ -56,7 +59,7 @@ def _step(self: "SteppedOptimizer", *args: Any, **kwargs: Any) -> Any:
         return _step_outside_graph(self, args, kwargs, False)
     if not args and not kwargs and is_whole_function():
         return torch.ops.optim_compile.step(self._stepper.handle)
-    if not has_rule:
+    if not has_rule or self._stepper.outer_step is not None:
         return _step_outside_graph(self, args, kwargs, True)
     if self._stepper.runs_hooks and core.has_step_hooks(self):
         return _step_in_graph_with_hooks(self, *args, **kwargs)
@@ -132,22 +135,28 @@ class SteppedOptimizer(Optimizer):
     def _check_options(self, stepper: Stepper, options: StepOptions, before: StepOptions) -> None:
         if options is NO_OPTIONS:
             return
+        if not hasattr(self, "param_groups"):
+            raise ValueError(f"{stepper.name} cannot take options, since it has no `param_groups`")
         if options.needs_norm:
             refuse_hidden_shards(stepper.name, [p for group in self.param_groups for p in group["params"]])
         if getattr(self, "defaults", {}).get("differentiable"):
             raise ValueError("clipping, skipping, averaging and narrow state do not support `differentiable`")
-        stepper.check_options(options)
+        if bypasses_our_step(type(self)):
+            raise ValueError(
+                f"{stepper.name} never calls `super().step()`, which is what applies the options"
+            )
+        stepper.check_options(self, options)
         checkpoints.refuse_cast_state(self, options, before)
 
     def _apply_options(self, options: StepOptions, before: StepOptions) -> None:
-        stepper, attributes = self._stepper, vars(self)
+        stepper = self._stepper
         stepper.configure(options)
         if stepper.spans_ranks and not (before.spans_parameters and stepper.team.has_stepped):
             zero.watch(self)
-        if options.needs_norm and "grad_norm" not in attributes:
+        if options.needs_norm and getattr(self, "grad_norm", None) is None:
             dtype, device = dtype_and_device(self, "grad_norm")
-            attributes["grad_norm"] = torch.zeros((), dtype=dtype, device=device)
-        if options.skip_nonfinite and "skipped_steps" not in attributes:
+            self.grad_norm = torch.zeros((), dtype=dtype, device=device)
+        if options.skip_nonfinite and getattr(self, "skipped_steps", None) is None:
             checkpoints.load_skips(self, self.param_groups)  # Torch may have loaded a count already.
         elif options.skip_nonfinite and not before.skip_nonfinite:
             checkpoints.put_skips(self.param_groups, int(self.skipped_steps))
@@ -171,8 +180,9 @@ class SteppedOptimizer(Optimizer):
             for group in compress(self.param_groups, was_fused):
                 group.update({"fused": True} | ({"foreach": None} if "foreach" in group else {}))
         options = StepOptions.of(state.get(_SAVED_OPTIONS, stepper.options))
+        self._renew_stepper()  # The copy of a wrapper has only now got its inner optimizers.
         self._set_options(options, before=options)
-        stepper.after_loading(self)
+        self._stepper.after_loading(self)
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(checkpoints.complete, prepend=True):
@@ -186,11 +196,14 @@ class SteppedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _prepare_step(self) -> None:
-        """Replaces the stepper if a patch on the step has come or gone."""
+    def _renew_stepper(self) -> None:
+        """Replaces the stepper if a patch on the step, or an inner optimizer, has come or gone."""
         stepper = self._stepper
         if stepper.is_current is not None and not stepper.is_current(self):
             self._replace_stepper(stepper.settings, stepper.options)
+
+    def _prepare_step(self) -> None:
+        self._renew_stepper()
         if zero.hooks:
             zero.stop_watching(self)
 
@@ -200,7 +213,11 @@ class SteppedOptimizer(Optimizer):
         try:
             self._prepare_step()
             # Torch's wrapper costs more than a small model's whole update, so it runs only when it has work.
-            if self._stepper.runs_hooks and (core.has_step_hooks(self) or core.profiler_is_on()):
+            has_hooks = self._stepper.runs_hooks and (core.has_step_hooks(self) or core.profiler_is_on())
+            if self._stepper.outer_step is not None:
+                step = _STEP_WITH_HOOKS[is_compiled] if has_hooks else _STEP_ALONE[is_compiled]
+                return self._stepper.outer_step(partial(step, self, *args, **kwargs))
+            if has_hooks:
                 return _STEP_WITH_HOOKS[is_compiled](self, *args, **kwargs)
             if args or kwargs:
                 return self._stepper.step(self, is_compiled, *args, **kwargs)
@@ -211,6 +228,11 @@ class SteppedOptimizer(Optimizer):
                 del attributes["found_inf"]
                 attributes.pop("grad_scale", None)
             raise
+
+
+def bypasses_our_step(cls: type) -> bool:
+    """Whether it derives from one of our classes, but has a `step` that never calls the inherited one."""
+    return not getattr(cls, "_has_own_step", True) and not stepping_methods(cls)
 
 
 def stepper_of(optimizer: object) -> Stepper | None:

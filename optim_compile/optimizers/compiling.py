@@ -13,13 +13,18 @@ from optim_compile import optimizers
 from optim_compile.adapters import core
 from optim_compile.adapters.stock_steps import StepCode, has_attributes
 from optim_compile.errors import FallbackError, FallbackWarning
-from optim_compile.frontend.optimizer import SteppedOptimizer, options_of
+from optim_compile.frontend.inner_optimizers import inner_optimizers
+from optim_compile.frontend.optimizer import SteppedOptimizer, bypasses_our_step, options_of, stepper_of
+from optim_compile.frontend.other_methods import guards_for
+from optim_compile.frontend.subclass_stepper import SubclassStepper, interposer
+from optim_compile.frontend.wrapper_stepper import SoleWrapperStepper, WrapperStepper, have_same_parameters
 from optim_compile.frontend.wrappers import rebind, rebind_before_scaling, unwrapped
 from optim_compile.recording.traced_stepper import TracedStepper
 from optim_compile.rules.options import OptionKeywords, StepOptions
 from optim_compile.rules.rule import Rule
 from optim_compile.runtime.checks import checks
 from optim_compile.runtime.kernels import BACKENDS
+from optim_compile.step.method_code import methods_naming, stepping_methods
 from optim_compile.step.stepper import CompileSettings, Stepper
 
 from .base import RuleOptimizer, stepper_for
@@ -50,19 +55,56 @@ def rule_of(cls: type[Optimizer]) -> Rule | None:
     return getattr(_COUNTERPARTS[code.stock], "rule", None) if code.stock and code.is_stock else None
 
 
+@cache
+def _inherited_stock(cls: type) -> Any:
+    """The `torch.optim` class whose step a method of `cls` may reach through `super()`, or None."""
+    stock = _step_code(cls).stock
+    if stock is None or issubclass(cls, SteppedOptimizer):
+        return None
+    return stock if methods_naming(cls.__mro__[: cls.__mro__.index(stock)], "super", "step") else None
+
+
+def _wrapper_stepper(
+    optimizer: SteppedOptimizer, settings: CompileSettings, held: list[Optimizer]
+) -> Stepper:
+    """Compiles the inner optimizers on the way."""
+    for inner in held:
+        own = getattr(stepper_of(unwrapped(inner)), "settings", None) or CompileSettings()
+        backend: Any = settings.backend or own.backend
+        compile(inner, strict=settings.strict or own.strict, backend=backend)
+    is_sole = len(held) == 1 and stepper_of(unwrapped(held[0])) and have_same_parameters(optimizer, held[0])
+    kind = SoleWrapperStepper if is_sole else WrapperStepper
+    return kind(optimizer, settings, optimizer._uncompiled.step, held)
+
+
 def _foreign_stepper(optimizer: SteppedOptimizer, settings: CompileSettings) -> Stepper:
-    """That of our class which does exactly what this one's step does now, or else one that traces it."""
-    code = _step_code(optimizer._uncompiled)
-    helpers = code.helpers
+    """That of our class which does exactly what this one's step does now, or else one around its Python."""
+    base = optimizer._uncompiled
+    code, stock, held = _step_code(base), _inherited_stock(base), inner_optimizers(optimizer)
+    helpers, attributes, inherits_stock = code.helpers, code.attributes, False
+    if stock is not None and not code.is_stock:
+        inherited = _step_code(stock)
+        helpers = inherited.helpers
+        overrides = [item for name in helpers for item in (base, name, getattr(base, name))]
+        attributes = [*attributes, *inherited.attributes, *overrides]
+        inherits_stock = inherited.is_stock and all(getattr(base, x) is getattr(stock, x) for x in helpers)
     is_unshadowed = vars(optimizer).keys().isdisjoint(helpers)  # An instance can replace a helper too.
+    may_wrap = False
     if code.stock and code.is_stock and is_unshadowed:
         stepper = stepper_for(_COUNTERPARTS[code.stock], optimizer, settings)
+    elif stock and inherits_stock and is_unshadowed:
+        inner = stepper_for(_COUNTERPARTS[stock], optimizer, settings)
+        stepper = SubclassStepper(optimizer, settings, base.step, inner)
+    elif (may_wrap := bool(stepping_methods(base))) and held:
+        stepper = _wrapper_stepper(optimizer, settings, held)
     else:
-        stepper = TracedStepper(optimizer, settings, optimizer._uncompiled.step)
+        stepper = TracedStepper(optimizer, settings, base.step)
 
     def is_current(own: Optimizer) -> bool:
+        if may_wrap and inner_optimizers(own) != held:
+            return False
         is_as_shadowed = not helpers or own.__dict__.keys().isdisjoint(helpers) is is_unshadowed
-        return is_as_shadowed and checks().has_attributes(code.attributes)
+        return is_as_shadowed and checks().has_attributes(attributes)
 
     stepper.is_current = is_current
     return stepper
@@ -91,7 +133,7 @@ def _reduce(optimizer: Any, protocol: int) -> tuple[Any, ...]:
 
 
 @cache
-def _compiled_class(base: type[Optimizer]) -> type[SteppedOptimizer]:
+def _compiled_class(base: Any) -> type[SteppedOptimizer]:
     namespace = {
         "_uncompiled": base,
         "__reduce_ex__": _reduce,
@@ -102,8 +144,10 @@ def _compiled_class(base: type[Optimizer]) -> type[SteppedOptimizer]:
     if issubclass(base, SteppedOptimizer):
         return metaclass(base.__name__, (base,), namespace)
     namespace |= {"_new_stepper": _foreign_stepper, "_step_supports_amp_scaling": rebind_before_scaling}
+    stock = _inherited_stock(base)
+    between = () if stock is None else (interposer(stock),)
     # The base comes first: `__class__` can be assigned only if the two have one memory layout.
-    return metaclass(base.__name__, (base, SteppedOptimizer), namespace)
+    return metaclass(base.__name__, (base, *between, SteppedOptimizer), namespace | guards_for(base))
 
 
 def _change_class(optimizer: Any, base: type, settings: CompileSettings, options: StepOptions) -> None:
@@ -141,6 +185,8 @@ def compile(
         reason = "a kernel cannot be differentiated, and it has differentiable=True"
     elif has_foreign_step(optimizer):
         reason = "something has replaced `step` on this instance; compile it before that"
+    elif bypasses_our_step(base):
+        reason = "its `step` replaces ours, and never calls `super().step()`"
     else:
         _change_class(optimizer, base, CompileSettings(strict, backend), step_options)
         rebind(outer)

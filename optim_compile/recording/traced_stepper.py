@@ -4,13 +4,34 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.adapters import core
-from optim_compile.rules.options import EMA
-from optim_compile.runtime.checks import refuse_freed_in
-from optim_compile.step import unfused
+from optim_compile.rules.options import NO_OPTIONS, StepOptions
+from optim_compile.runtime.checks import refuse_freed
+from optim_compile.step.averages import averaged, averages_in, parameters_of
+from optim_compile.step.method_code import is_stub
 from optim_compile.step.stepper import Closure, CompileSettings, Stepper
+from optim_compile.step.unfused import Admission, has_gradients
+
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
+Run = Callable[[Args, Keywords], Any]
+
+
+def closure_in(args: Args, kwargs: Keywords) -> Closure | None:
+    closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def run_with_closure(run: Run, args: Args, kwargs: Keywords, closure: Closure | None) -> Any:
+    """Passes `closure` in the place of the one that the arguments have."""
+    if closure is None:
+        return run(args, kwargs)
+    if args and callable(args[0]):
+        return run((closure, *args[1:]), kwargs)
+    return run(args, kwargs | {"closure": closure})
 
 
 class TracedStepper(Stepper):
@@ -24,36 +45,79 @@ class TracedStepper(Stepper):
         self.runs_hooks = self.written_step is not step
 
     def step(self, optimizer: Optimizer, is_compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
-        self.refuse_step_on_average()
-        closure = args[0] if args else kwargs.get("closure")
-        check_storage = None
-        if self.options.spans_parameters:  # These read tensors before any launch has checked them.
-            check_storage = partial(refuse_freed_in, optimizer, gradients=closure is None, only_key=EMA)
-        with unfused.Admission(self, optimizer, None, check_storage) as admission:
-            if callable(closure) and self.options.needs_norm:
-                clipping = self._clipping(closure, admission)
-                args, kwargs = (
-                    ((clipping, *args[1:]), kwargs) if args else (args, kwargs | {"closure": clipping})
-                )
-            elif not admission.admits_gradients():
-                return None
-            if is_compiled:
-                return unfused.averaged(self, optimizer, partial(self.tracer.step, optimizer, args, kwargs))
-            return unfused.averaged(self, optimizer, partial(self.written_step, optimizer, *args, **kwargs))
+        if self.options is NO_OPTIONS and not self.shows_average and not self.team.may_have_ranks():
+            return self.run(optimizer, is_compiled, args, kwargs)
+        return self.run_with_options(optimizer, partial(self.run, optimizer, is_compiled), args, kwargs)
 
-    def _clipping(self, closure: Closure, admission: unfused.Admission) -> Closure:
+    def run(self, optimizer: Optimizer, is_compiled: bool, args: Args, kwargs: Keywords) -> Any:
+        """Takes the step alone, without the options."""
+        if is_compiled:
+            return self.tracer.step(optimizer, args, kwargs)
+        return self.written_step(optimizer, *args, **kwargs)
+
+    def run_with_options(self, optimizer: Optimizer, run: Run, args: Args, kwargs: Keywords) -> Any:
+        if self.is_stepping:  # The step has called itself, and the options are around the outermost call.
+            return run(args, kwargs)
+        self.refuse_step_on_average()
+        step, closure = partial(run_with_closure, run, args, kwargs), closure_in(args, kwargs)
+        check_storage = partial(self.check_storage, optimizer, closure is None)
+        self.is_stepping = True
+        try:
+            with Admission(self, optimizer, None, check_storage) as admission:
+                if closure is not None and self.options.needs_norm:
+                    check_storage()
+                    closure = self._clipping(closure, admission)
+                elif not admission.admits_gradients():
+                    return None
+                had_gradients = self.options.needs_norm and has_gradients(optimizer)
+                result = averaged(self, optimizer, step, closure, watches_weights=True)
+        finally:
+            self.is_stepping = False
+        is_missed = self.options.needs_norm and not admission.has_seen_gradients
+        if is_missed and (has_gradients(optimizer) or (had_gradients and not admission.has_looked)):
+            raise ValueError(
+                f"{self.name} has stepped on gradients that `max_grad_norm` and `skip_nonfinite` could not "
+                "see. Compute them before `step()`, or in a closure that the step calls."
+            )
+        return result
+
+    def check_storage(self, optimizer: Optimizer, reads_gradients: bool) -> None:
+        """The options read tensors before any launch has checked them."""
+        if self.options.spans_parameters:
+            params, averages = parameters_of(optimizer), averages_in(optimizer)
+            params = [param for param in params if param.grad is not None or not reads_gradients]
+            grads = [param.grad for param in params if reads_gradients]
+            refuse_freed(self.name, [*params, *grads, *map(averages.get, params)])
+
+    def _clipping(self, closure: Closure, admission: Admission) -> Closure:
         if self.options.skip_nonfinite:
             raise ValueError(
                 f"{self.name} has no rule, so a step with a closure cannot be skipped half-way. "
                 "Call the closure first, or leave out `skip_nonfinite`."
             )
 
-        def evaluate_and_clip() -> Any:
-            loss = closure()
+        def evaluate_and_clip(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
             admission.admits_gradients()
             return loss
 
         return evaluate_and_clip
+
+    def check_options(self, optimizer: Optimizer, options: StepOptions) -> None:
+        self.check_storage_options(optimizer, options)
+        if options.spans_parameters and is_stub(self.written_step):
+            raise ValueError(
+                f"{self.name} does not update its weights in `step`, which is what clipping, skipping "
+                "and averaging apply to"
+            )
+        for name in options.readings:
+            if not isinstance(getattr(optimizer, name, None), Tensor | None):
+                raise ValueError(
+                    f"{self.name} has a `{name}` of its own, which clipping or skipping would replace"
+                )
+
+    def check_storage_options(self, optimizer: Optimizer, options: StepOptions) -> None:
+        super().check_options(optimizer, options)
 
     @property
     def eager_reason(self) -> str | None:

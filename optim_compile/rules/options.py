@@ -104,7 +104,13 @@ class StepOptions:
     def changes_storage(self) -> bool:
         return self.state_dtype is not None or self.stochastic_rounding
 
+    @property
+    def on_storage(self) -> "StepOptions":
+        """Only the options that say how weights and state are stored."""
+        return NO_OPTIONS.changed({name: getattr(self, name) for name in _STORAGE_OPTIONS})
 
+
+_STORAGE_OPTIONS = "state_dtype", "stochastic_rounding", "rounding_seed"
 _STATE_DTYPES = "None, torch.bfloat16 or torch.float32"
 _GROUPS = "None or a ProcessGroup that includes this rank, such as a mesh's `get_group()`"
 NO_OPTIONS = StepOptions()

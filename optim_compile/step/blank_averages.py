@@ -5,7 +5,7 @@ weights at that step are usually about to be replaced, so the average must not s
 average is all negative zeros: that mark needs no key of its own, and survives saving and resharding.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -22,10 +22,19 @@ from optim_compile.runtime.memory import fits_storage, has_address
 States = Iterable[tuple[Tensor, Any]]  # parameters, each with its state or None
 
 
+def state_of(optimizer: Optimizer) -> MutableMapping[Any, Any]:
+    """An optimizer without a rule may have no `state`, or something else under that name."""
+    state = getattr(optimizer, "state", None)
+    return state if isinstance(state, MutableMapping) else {}
+
+
 def states_of(optimizer: Optimizer) -> States:
-    return (
-        (param, optimizer.state.get(param)) for group in optimizer.param_groups for param in group["params"]
-    )
+    """A state that is not a dictionary counts as none."""
+    state = state_of(optimizer)
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            entry = state.get(param)
+            yield param, entry if type(entry) is dict or isinstance(entry, MutableMapping) else None
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -71,7 +80,8 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
     states = list(states_of(optimizer))
     if any(state and EMA in state for _, state in states):
         return False
-    return all(param.grad is None or _is_all_zero(param.grad) for param, _ in states)
+    grads = [param.grad for param, _ in states if param.grad is not None]
+    return bool(grads) and all(map(_is_all_zero, grads))
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from optim_compile.runtime.checks import refuse_freed_in
 from optim_compile.runtime.lists import Columns, EagerLists, Function, KernelLists, Lists, row_obstacle
 
 from . import unfused
+from .averages import averaged
 from .blank_averages import states_of
 from .stepper import Closure, CompileSettings, Stepper, loss_of
 
@@ -47,10 +48,11 @@ class ProcedureStepper(Stepper):
         uses_kernels = self.uses_kernels(optimizer, is_compiled)
         lists = self._kernels if uses_kernels else EagerLists()
         self.refuse_step_on_average()
+        step = partial(self.procedure.step, optimizer, lists)
         if self.procedure.searches:
             if uses_kernels:
                 refuse_freed_in(optimizer, gradients=False)  # The closure makes new gradients.
-            return unfused.averaged(self, optimizer, lambda: self.procedure.step(optimizer, lists, closure))
+            return averaged(self, optimizer, step, closure)
         loss = loss_of(closure)
         # Without options, the first launch of a group checks all its tensors before anything uses them.
         reads_first = len(optimizer.param_groups) > 1 or self.options is not NO_OPTIONS
@@ -58,7 +60,7 @@ class ProcedureStepper(Stepper):
         check = partial(self._check_step, optimizer)
         with unfused.Admission(self, optimizer, check, check_storage, gathers=True) as admission:
             if admission.admits_gradients():
-                unfused.averaged(self, optimizer, lambda: self.procedure.step(optimizer, lists, None))
+                averaged(self, optimizer, step, None)
         return loss
 
     def _check_step(self, optimizer: Optimizer) -> None:
@@ -72,8 +74,8 @@ class ProcedureStepper(Stepper):
             ):
                 self.fallbacks.report(f"{self.name}: a tensor of the step", reason)
 
-    def check_options(self, options: StepOptions) -> None:
-        super().check_options(options)
+    def check_options(self, optimizer: Optimizer, options: StepOptions) -> None:
+        super().check_options(optimizer, options)
         if options.needs_norm and self.procedure.searches:
             raise ValueError(
                 f"{self.name} searches along its gradients, so it can neither clip nor skip them"

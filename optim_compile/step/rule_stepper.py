@@ -106,7 +106,7 @@ class RuleStepper(Stepper):
         if work.rule.clock:
             advance_clocks(work, skipped)
 
-    def check_options(self, options: StepOptions) -> None:
+    def check_options(self, optimizer: Optimizer, options: StepOptions) -> None:
         """A rule takes them all."""
 
     def configure(self, options: StepOptions) -> None:

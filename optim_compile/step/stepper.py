@@ -67,6 +67,11 @@ class Stepper:
         self.shows_average = self.has_blank_averages = False
         self.runs_hooks = True  # It is False if another `step` calls ours, as torch runs them around that.
         self.is_current: Callable[[Optimizer], bool] | None = None  # False once a patch changes the step.
+        self.is_stepping = False  # Only a step without a rule sets it, while the options are around it.
+        self.empty_states: frozenset[int] = frozenset()  # See `averages.take_averages`.
+        # A wrapper such as SAM sets these: what runs each step for it, and whether its averages are here.
+        self.outer_step: Callable[[Callable[[], Any]], Any] | None = None
+        self.keeps_outer_averages = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """Some classes save all their attributes, but each copy makes its own stepper."""
@@ -76,6 +81,8 @@ class Stepper:
         """Continues the work of the optimizer's last stepper, which then is not used again."""
         self.team, self.shows_average = earlier.team, earlier.shows_average
         self.has_blank_averages = earlier.has_blank_averages
+        self.empty_states = earlier.empty_states
+        self.outer_step, self.keeps_outer_averages = earlier.outer_step, earlier.keeps_outer_averages
         self.configure(earlier.options)
         earlier.hand_over(self)
 
@@ -95,7 +102,7 @@ class Stepper:
         if self.shows_average:
             raise RuntimeError("step() inside `ema_weights` would be undone when the block ends")
 
-    def check_options(self, options: StepOptions) -> None:
+    def check_options(self, optimizer: Optimizer, options: StepOptions) -> None:
         """Raises for an option that this kind of step cannot honour."""
         if options.changes_storage:
             raise ValueError(
@@ -112,12 +119,25 @@ class Stepper:
         """Whether it needs the parameters that other ranks step."""
         return self.options.spans_parameters
 
+    def keep_outer_averages(self, keeps: bool) -> None:
+        self.keeps_outer_averages = keeps
+
+    @property
+    def keeps_averages(self) -> bool:
+        """Whether the optimizer's own state holds averages that are being updated."""
+        return self.options.ema_decay is not None or self.keeps_outer_averages
+
+    @property
+    def state_rule(self) -> Rule | None:
+        """The rule that describes the optimizer's state, which may be that of an inner step."""
+        return self.rule
+
     def conform_state(self, optimizer: Optimizer) -> None:
         """Converts state to the dtypes that the options ask for."""
 
     def reserve_state(self, optimizer: Optimizer) -> None:
         """Adds what the options keep to state that exists, so that a checkpoint has a place to load it."""
-        if self.options.ema_decay is not None:
+        if self.keeps_averages:
             blank_averages.reserve_averages(optimizer)
         self.look_for_blanks(optimizer)
 
@@ -126,7 +146,7 @@ class Stepper:
         self.look_for_blanks(optimizer)
 
     def look_for_blanks(self, optimizer: Optimizer) -> None:
-        self.has_blank_averages = self.options.ema_decay is not None and blank_averages.has_blanks(optimizer)
+        self.has_blank_averages = self.keeps_averages and blank_averages.has_blanks(optimizer)
 
     def start_averages(self, optimizer: Optimizer, states: blank_averages.States) -> bool:
         """Fills in blank averages. Returns whether this is a dummy step, which must leave them blank."""
@@ -143,6 +163,10 @@ class Stepper:
         return {}
 
     # The tools ask the rest.
+
+    def inner_steppers(self, optimizer: Optimizer) -> "list[Stepper]":
+        """Those that its step calls: of a wrapper's inner optimizers, or behind `super().step()`."""
+        return []
 
     @property
     def kernel_count(self) -> int:

@@ -1,9 +1,8 @@
-"""The options as ordinary torch ops around a step that has no rule."""
+"""Clipping and skipping as ordinary torch ops around a step that has no rule."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,22 +11,18 @@ from torch.optim import Optimizer
 from optim_compile.adapters.distributed import are_sharded_alike, is_dtensor, is_pending_sum, local, whole
 from optim_compile.adapters.tracing import is_set
 from optim_compile.ranks.agreement import Agreement, Flag, Needs, Part, agreement_for
-from optim_compile.rules.options import EMA
+from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import CLIP_EPSILON
-from optim_compile.rules.transforms import at_least_float32, clip_factor, start_average
+from optim_compile.rules.transforms import at_least_float32, clip_factor
 from optim_compile.runtime.lists import KernelLists
 
-from . import blank_averages
+from .averages import parameters_of
 from .readings import dtype_and_device, record_norm
 from .stepper import Stepper
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [param for param in _parameters(optimizer) if param.grad is not None]
+def has_gradients(optimizer: Optimizer) -> bool:
+    return any(param.grad is not None for param in parameters_of(optimizer))
 
 
 def _square_of_norm(optimizer: Optimizer, grads: list[Tensor | None], agreement: Agreement | None) -> Tensor:
@@ -71,6 +66,7 @@ class Admission:
 
     `gathers` if the step needs all shards of a tensor. `check` raises now what the step would raise; it is
     called only if there are ranks to tell. `check_storage` is always called before any tensor is read.
+    `options` default to the stepper's.
     """
 
     def __init__(
@@ -80,7 +76,10 @@ class Admission:
         check: Callable[[], None] | None,
         check_storage: Callable[[], None] | None,
         gathers: bool = False,
+        options: StepOptions | None = None,
     ) -> None:
+        self._options = options or stepper.options
+        self.has_looked = self.has_seen_gradients = False
         self._check_storage = check_storage or (lambda: None)
         self._stepper, self._optimizer, self._check, self._gathers = stepper, optimizer, check, gathers
         self._given_zeros: list[Tensor] = []
@@ -99,7 +98,7 @@ class Admission:
     def admits_gradients(self) -> bool:
         """Clips them in place. False if the step must be skipped, which the host has to wait to know."""
         optimizer = self._optimizer
-        options, has_ranks = self._stepper.options, self._stepper.team.may_have_ranks()
+        options, has_ranks = self._options, self._stepper.team.may_have_ranks()
         if not (options.needs_norm or has_ranks):
             self._check_storage()
             return True
@@ -107,19 +106,21 @@ class Admission:
             square, found_inf = self._square_and_flag(has_ranks)
             if not options.needs_norm:
                 return True
+            self.has_looked = True
+            self.has_seen_gradients |= has_gradients(optimizer)  # Other ranks may have just added zeros.
             skips = record_norm(optimizer, options, square**0.5, found_inf)
             if options.skip_nonfinite and is_set(skips):
                 return False
             if options.max_grad_norm not in (None, math.inf):
                 factor = clip_factor(vars(optimizer)["grad_norm"], options.max_grad_norm, CLIP_EPSILON)
-                for grad in (param.grad for param in _parameters(optimizer) if param.grad is not None):
+                for grad in (param.grad for param in parameters_of(optimizer) if param.grad is not None):
                     grad.mul_(factor.to(grad.device))
         return True
 
     def _square_and_flag(self, has_ranks: bool) -> tuple[Part, Flag]:
-        optimizer, params = self._optimizer, _parameters(self._optimizer)
+        optimizer, params = self._optimizer, parameters_of(self._optimizer)
         grads, found_inf = [param.grad for param in params], vars(optimizer).get("found_inf")
-        stepper, needs_norm = self._stepper, self._stepper.options.needs_norm
+        stepper, needs_norm = self._stepper, self._options.needs_norm
         # Any step might reduce its DTensors, and no flag on the device can stop it.
         needs = Needs(int(needs_norm), whole_tensors=self._gathers or needs_norm, waits=True)
         agreement = (
@@ -149,26 +150,3 @@ class Admission:
             self._check()
         agreement.declare([index for index in dtensors if _is_misplaced(params[index], grads[index])])
         return agreement.meet(part)
-
-
-def averaged(stepper: Stepper, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-    """An average joins the state only after a step, since many steps start theirs when it is empty."""
-    decay = stepper.options.ema_decay
-    if decay is None:
-        return step()
-    params = (param for param in _parameters(optimizer) if param.requires_grad)
-    started: dict[Tensor, Tensor] = {
-        param: start_average(param) for param in params if EMA not in optimizer.state.get(param, ())
-    }
-    is_dummy = stepper.start_averages(optimizer, blank_averages.states_of(optimizer))
-    result = step()
-    if not vars(optimizer).get("found_inf"):
-        with torch.no_grad():
-            for param in dict.fromkeys(_with_gradients(optimizer)):
-                state = optimizer.state[param]
-                if EMA not in state:
-                    state[EMA] = started[param] if param in started else start_average(param)
-                state[EMA].lerp_(param.to(state[EMA].dtype), 1 - decay)
-    if is_dummy:
-        stepper.make_averages_blank(optimizer)
-    return result

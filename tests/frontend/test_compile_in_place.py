@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -162,11 +161,8 @@ def test_a_subclass_that_overrides_the_step_keeps_it():
 
     param = torch.nn.Parameter(torch.zeros(2))
     param.grad = torch.ones(2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        oc.compile(Halved([param], lr=1.0)).step()
+    step_checked(oc.compile(Halved([param], lr=1.0)), "compiled")
     assert param.tolist() == [-0.5, -0.5]
-    assert [warning.category for warning in caught] == [oc.FallbackWarning]
 
 
 def test_bad_arguments():
