@@ -18,10 +18,10 @@ _FROM_PYTHON = """
     PyList_New PyList_Size PyList_GetItem PyList_SetItem PyList_Append PyDict_GetItem
     PyDict_GetItemWithError PyDict_Next PyDict_Size PyObject_GetAttr PyLong_FromLongLong PyLong_AsVoidPtr
     PyBytes_FromStringAndSize PyBytes_AsString PyObject_GetBuffer PyBuffer_Release PyTuple_Pack
-    Py_IncRef Py_DecRef PyErr_Clear PyCFunction_NewEx
+    Py_IncRef Py_DecRef PyErr_Clear PyCFunction_NewEx PyType_IsSubtype
 """
 _FROM_TORCH = "get_data_ptr get_sizes get_strides get_device_index dtype_element_size"
-_FUNCTION_COUNT = 7
+_FUNCTION_COUNT = 8
 _GRAD = "grad"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LONGEST_OBJECT = 256  # In bytes. A search stops at its field, well before that.
@@ -122,6 +122,7 @@ def _places() -> list[int]:
         *_version_places(normal, inference, keys_at),
         _keys_of(normal) ^ _keys_of(inference),
         0 if names is None else torch._C.DispatchKeySet(names).raw_repr(),
+        _keys_of(inference),
     ]
 
 
@@ -131,7 +132,7 @@ def load(library: Path) -> list[Callable[..., Any]]:
     functions += [torch_library()[f"aoti_torch_{name}"] for name in _FROM_TORCH.split()]
     words: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     with _outside_modes():
-        words += *map(id, (None, True, False, dict, _GRAD)), *_places()
+        words += *map(id, (None, True, False, dict, _GRAD, Tensor, torch.nn.Parameter)), *_places()
     imports = (ctypes.c_size_t * len(words))(*words)
     make_function = ctypes.PyDLL(str(library)).make_function
     make_function.restype = ctypes.py_object

@@ -32,14 +32,15 @@ static struct Imports {
   Object* (*pair)(Size, ...);
   void (*hold)(Object*), (*release)(Object*), (*clear_error)();
   Object* (*new_function)(Method*, Object*, Object*);
+  int (*is_subtype)(Object*, Object*);
   Getter<i64> data_ptr;
   Getter<i64*> sizes, strides;
   Getter<int> device_index;
   Size (*element_size)(int dtype);
-  Object *none, *yes, *no, *dict, *grad;
+  Object *none, *yes, *no, *dict, *grad, *tensor, *parameter;
   // Torch has no C function for some of these fields, and a call for each would take five times as long.
   Size type_at, tensor_at, keys_at, dtype_at, dim_at, sizes_at, strides_at, offset_at, storage_at, bytes_at;
-  Size counter_at, version_at, autograd_keys, ignored_keys;
+  Size counter_at, version_at, autograd_keys, ignored_keys, cpu_keys;
 } f;
 
 template <class T> static inline T& field(void* base, Size offset) { return *(T*)((char*)base + offset); }
@@ -266,6 +267,32 @@ static Object* spans_of(Object*, Object** args, Size) {
   return result;
 }
 
+// (tensors...). Returns bytes that are equal only if all that eager asks of each tensor but its values is.
+// They also tell whether it fits its storage. Of any other object they hold the type.
+static Object* layouts(Object*, Object** args, Size count) {
+  const i64 FIELDS = 6, MOST_DIMS = 64;
+  i64 *const words = (i64*)__builtin_alloca(count * (FIELDS + 2 * MOST_DIMS) * sizeof(i64)), *next = words;
+  for (Size at = 0; at < count; ++at) {
+    Object *const item = args[at], *const type = field<Object*>(item, f.type_at);
+    *next++ = (i64)type;
+    if (type != f.tensor && type != f.parameter && !f.is_subtype(type, f.tensor)) continue;
+    const i64 keys = *next++ = of_tensor<i64>(item, f.keys_at), dtype = of_tensor<unsigned short>(item, f.dtype_at);
+    void* const storage = of_tensor<void*>(item, f.storage_at);
+    int device = 0;
+    Geometry own;
+    if (!storage || !own.read(item) || own.dim > MOST_DIMS) {
+      *next++ = -1;
+      continue;
+    }
+    if ((keys & ~(f.autograd_keys | f.ignored_keys)) != f.cpu_keys) f.device_index(item + f.tensor_at, &device);
+    const i64 extent = own.extent(), end = (of_tensor<i64>(item, f.offset_at) + extent) * f.element_size(dtype);
+    *next++ = own.dim | dtype << 8 | (i64)(unsigned char)device << 24;
+    *next++ = !extent || end <= field<i64>(storage, f.bytes_at);
+    for (i64 d = 0; d < own.dim; ++d) *next++ = own.sizes[d], *next++ = own.strides[d];
+  }
+  return f.new_bytes((char*)words, (next - words) * sizeof(i64));
+}
+
 // (params, state). Returns the gradient and the state of each. A tensor's hash is Python code, so the
 // dictionary is walked once instead of being asked.
 static Object* look_up(Object*, Object** args, Size) {
@@ -413,7 +440,7 @@ extern "C" Object* make_function(const Imports* imports, int number) {
       {"bind", bind, FAST_CALL},         {"bump_versions", bump_versions, FAST_CALL},
       {"spans_of", spans_of, FAST_CALL}, {"look_up", look_up, FAST_CALL},
       {"overlaps", overlaps, FAST_CALL}, {"has_attributes", has_attributes, FAST_CALL},
-      {"sort_indices", sort_indices, FAST_CALL}};
+      {"sort_indices", sort_indices, FAST_CALL}, {"layouts", layouts, FAST_CALL}};
   f = *imports;
   return f.new_function(methods + number, nullptr, nullptr);
 }

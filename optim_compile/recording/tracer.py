@@ -1,181 +1,179 @@
-"""Steps one optimizer through Dynamo, and knows when to stop trying."""
+"""Chooses the route of each step without a rule: a replay, deferred ops, or the step as written."""
 
+import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
-from optim_compile.adapters import core, dynamo
+from optim_compile.adapters import dispatching
 from optim_compile.errors import FallbackError, FallbackWarning
-from optim_compile.polyfills.dynamo_adapter import scalar_maths
-from optim_compile.runtime.checks import freed_error
+from optim_compile.runtime.lists import row_obstacle
 from optim_compile.runtime.observing import OBSERVER
 from optim_compile.step.stepper import CompileSettings
 
-from .account import Account
-from .graph_runner import GraphRunner
+from . import costs
+from .account import Account, Cause, Route
+from .deferring.mode import Deferral
+from .deferring.pending import Plans
+from .replay.interpreter import ClosureResult
+from .replay.replayer import Replay, Replayer
+from .replay.tracing import StepCall
 
-# One to create state, two to learn which numbers vary, and a few for the step's own branches.
-MOST_GRAPHS = 7
-_LONG_STATE = 100
-
-
-class _GiveUp(Exception):
-    pass
-
-
-@core.constant_while_tracing
-def _is_first_thing_traced() -> bool:
-    trace = dynamo.Trace()
-    is_first = not trace.notes.get("closure") and not trace.count_ops()
-    trace.notes["closure"] = True
-    return is_first
+_STEPS_BEFORE_WARNING = 3  # A step that only creates its state as written is not worth one.
+_MOST_LOSSES = 2
+_LONGEST_REST = 4096
+_GIVES_ADDRESS = Cause("it hands a tensor's address to code that torch knows nothing of")
 
 
-class _Evaluated:
-    """Stands for a closure that has just run."""
-
-    def __init__(self, closure: Callable[[], Any], grad_mode: bool) -> None:
-        with torch.set_grad_enabled(grad_mode):
-            self.loss = closure()
-        self._closure, self._is_used = closure, False
-
-    def __call__(self) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            if not _is_first_thing_traced():
-                raise RuntimeError("the step evaluates its closure again")
-            return self.loss
-        was_used, self._is_used = self._is_used, True
-        return self._closure() if was_used else self.loss
+class _Replayed(BaseException):
+    """Ends the real step inside its closure, once a replay has done the rest."""
 
 
-class _ClosureWatch(TorchFunctionMode):
-    """Finds out whether a step calls its closure once, before it touches any tensor."""
-
-    def __init__(self, closure: Callable[[], Any]) -> None:
-        super().__init__()
-        self._closure, self._has_touched = closure, False
-        self.calls: list[bool | None] = []  # the grad mode, or None for a call that came late
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._has_touched = self._has_touched or any(
-            isinstance(arg, (torch.Tensor, list, tuple)) for arg in args
-        )
-        return func(*args, **(kwargs or {}))
-
-    def closure(self) -> Any:
-        self.calls.append(None if self._has_touched else torch.is_grad_enabled())
-        return self._closure()
+def _closure_of(call: StepCall) -> Callable[[], Any] | None:
+    closure = call.args[0] if call.args else call.kwargs.get("closure")
+    return closure if callable(closure) else None
 
 
-def _call_step(step: Any, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
-    # If Dynamo first meets a parameter as a key of `state`, it guards on the identity of its gradient.
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            param.grad  # noqa: B018
-    return step(optimizer, *args, **kwargs)
+def _with_closure(call: StepCall, closure: Callable[..., Any]) -> StepCall:
+    if call.args:
+        return call._replace(args=(closure, *call.args[1:]))
+    return call._replace(kwargs=call.kwargs | {"closure": closure})
+
+
+def _as_written(call: StepCall) -> Any:
+    return call.step(call.optimizer, *call.args, **call.kwargs)
 
 
 class Tracer:
     def __init__(self, name: str, step: Callable[..., Any], settings: CompileSettings) -> None:
         self._step, self._name, self._settings = step, name, settings
-        self._compiled = dynamo.compile_whole(_call_step, self._backend, scalar_maths)
-        self.graphs = self.traces = 0
+        self._is_forced = settings.strict or settings.backend is not None
+        self._replayer = Replayer(name, settings.backend, self._is_forced)
+        self._plans: Plans | None = None
+        self._idle_steps = self._refused_steps = self._losses = self._steps_until_deferring = 0
+        self._has_given_address = False
         self.account = Account()
-        self.reason: str | None = None  # why some or all of the step runs eagerly
-        self.first_break: dynamo.Break | None = None
-        self.is_eager = self._has_started = self._has_kernels = False
-        self._closure_grad_mode: bool | None = None
+        self.reason: str | None = None  # This says why some or all of the step runs eagerly.
 
     @property
-    def keeps_recompiling(self) -> bool:
-        return self.graphs > MOST_GRAPHS
+    def traces(self) -> int:
+        return self._replayer.trace_count
 
-    def _report(self, extent: str, reason: str) -> None:
-        message = f"{self._name}: {extent} runs eagerly: {reason}"
+    def _report(self, extent: str, cause: Cause) -> None:
+        message = f"{self._name}: {extent} runs eagerly: {cause}"
         if self._settings.strict:
             raise FallbackError(message)
         if self.reason is None:
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        self.reason = reason
-
-    def _backend(self, module: torch.fx.GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
-        self.graphs += 1
-        if self.keeps_recompiling:
-            raise _GiveUp
-        runners: list[GraphRunner] = []
-
-        def run(*inputs: object) -> Any:
-            is_reused = bool(runners)
-            if not is_reused:  # here, and not while Dynamo's tracing modes are on
-                with dynamo.compile_lock:
-                    runners.append(GraphRunner(module, inputs, self._settings.backend))
-            runner = runners[0]
-            self._has_kernels = self._has_kernels or runner.has_kernels
-            spans = runner.spans_of(inputs)
-            if spans is None and not dynamo.resizes_storage(module.graph):
-                self._start()  # The eager step must not be tried, since it would read that memory.
-                raise freed_error(self._name)
-            can_launch = spans is not None and runner.can_launch(*spans)
-            if not can_launch:
-                self._report("the step", "its tensors share memory" if spans else "it allocates storage")
-            elif runner.obstacle and runner.obstacle != self.reason:
-                self._report("part of the step" if runner.has_kernels else "the step", runner.obstacle)
-            # Settled, with nothing to fuse: the step as written is quicker than its graph.
-            self.is_eager = is_reused and bool(runner.obstacle) and not self._has_kernels
-            observer = OBSERVER.get()
-            with nullcontext() if observer is None else observer.running(runner, inputs):
-                return runner.run(inputs, can_launch, self._start)
-
-        return run
-
-    def _start(self) -> None:
-        self._has_started = True
-
-    def _watch_closure(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
-        """A closure cannot be traced, so it has to run ahead of the step. One eager step shows if it may."""
-        with _ClosureWatch(closure) as watch:
-            result = self._step(optimizer, watch.closure, **kwargs)
-        self._closure_grad_mode = watch.calls[0] if len(watch.calls) == 1 else None
-        if self._closure_grad_mode is None:
-            self.is_eager = True
-            self._report("the step", "it does not simply call its closure once, at the start")
-        return result
+        self.reason = str(cause)
 
     def step(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
-        if self.is_eager and self._settings.strict:
-            raise FallbackError(f"{self._name}: the step cannot be compiled")
-        if self.is_eager or dynamo.is_bypassed():
+        if self._idle_steps:
+            self._idle_steps -= 1
             return self._step(optimizer, *args, **kwargs)
-        if not args and callable(kwargs.get("closure")):
-            kwargs = dict(kwargs)
-            args = (kwargs.pop("closure"),)
-        if len(args) == 1 and callable(args[0]):
-            if self._closure_grad_mode is None:
-                return self._watch_closure(optimizer, args[0], kwargs)
-            args = (_Evaluated(args[0], self._closure_grad_mode),)
+        call = StepCall(self._step, optimizer, args, kwargs)
+        if dispatching.is_watched(allows_dispatch_mode=OBSERVER.get() is not None):
+            self.account = Account()
+            return _as_written(call)
+        self._replayer.count_step()
+        if (args or kwargs) and (closure := _closure_of(call)):
+            return self._step_with_closure(call, closure)
+        replay = self._replayer.prepare(call)
+        return self._without_replay(call) if replay is None else self._run(replay)
 
-        self._has_started, state = False, getattr(optimizer, "state", {})
+    def _run(self, replay: Replay) -> Any:
+        account = self.account = replay.account
+        self._refused_steps = 0
+        if account.eager_parameters:
+            self._report("part of the step", next(iter(account.eager_parameters.values())))
+        return replay.run(*replay.arguments)
+
+    def _step_with_closure(self, call: StepCall, closure: Callable[[], Any]) -> Any:
+        """Python runs the step up to its closure. If it has only read until then, a replay can take over."""
+        result, replayer, grad_mode = ClosureResult(), self._replayer, torch.is_grad_enabled()
+        traced, is_first_call = _with_closure(call, result), True
+        before = replayer.read_prologue(traced)
+        if before is None:
+            return self._without_replay(call)
+
+        def evaluate_and_replay() -> Any:
+            nonlocal is_first_call
+            was_first, is_first_call = is_first_call, False
+            loss = closure()
+            if was_first and replayer.has_same_prologue(traced, before):
+                result.loss = loss
+                with torch.set_grad_enabled(grad_mode):
+                    if replay := replayer.prepare(traced):
+                        raise _Replayed(self._run(replay))
+            return loss
+
         try:
-            with dynamo.indexed_keys(state) if len(state) > _LONG_STATE else nullcontext():
-                return self._compiled(self._step, optimizer, args, kwargs)
-        except (FallbackError, FallbackWarning):
-            raise
-        except Exception as error:
-            if self._has_started:
-                raise
-            failure = dynamo.Break.of(error)
-        reason = (
-            f"it keeps recompiling ({MOST_GRAPHS} graphs so far)" if self.keeps_recompiling else str(failure)
-        )
-        if self._settings.strict:
-            self._report("the step", reason)
-        # Nothing has run yet. If eager raises too, the fault was in this step's input and not in the code.
-        result = self._step(optimizer, *args, **kwargs)
-        self.is_eager, self.first_break = True, None if self.keeps_recompiling else failure
-        self._report("the step", reason)
+            return self._without_replay(_with_closure(call, evaluate_and_replay), may_be_replayed=True)
+        except _Replayed as replayed:
+            return replayed.args[0]
+
+    def _least_deferred_size(self, call: StepCall) -> int | None:
+        """None if deferring cannot pay in this step."""
+        if self._has_given_address or sys.getprofile() is not None:
+            return None
+        if self._is_forced:
+            return 0
+        if self._steps_until_deferring:
+            self._steps_until_deferring -= 1
+            return None
+        sizes = costs.LEAST_DEFERRED_SIZE
+        large = [x for x in call.params if x.device.type in sizes and x.numel() >= sizes[x.device.type]]
+        if not large:
+            self._steps_until_deferring = _LONGEST_REST
+        return sizes[large[0].device.type] if large else None
+
+    def _without_replay(self, call: StepCall, may_be_replayed: bool = False) -> Any:
+        failure = self._replayer.failure
+        is_hopeless = failure.would_lose or (may_be_replayed and self.account.route is not Route.DEFERRED)
+        least_size = None if is_hopeless and not self._is_forced else self._least_deferred_size(call)
+        if least_size is not None:
+            return self._deferred(call, least_size)
+        cause = _GIVES_ADDRESS if self._has_given_address else failure.refusal
+        if self._settings.strict and cause:
+            self._report("the step", cause)
+        result = _as_written(call)
+        failure = self._replayer.failure
+        self.account = replace(failure, would_lose=not (self._has_given_address or self._is_forced))
+        if cause := _GIVES_ADDRESS if self._has_given_address else failure.refusal:
+            self._refused_steps += 1
+            if self._refused_steps >= _STEPS_BEFORE_WARNING:
+                self._report("the step", cause)
+        if not self._is_forced and (not cause or self.reason) and (not cause or self._steps_until_deferring):
+            self._idle_steps = self._replayer.idle_steps()
+            self._steps_until_deferring = max(self._steps_until_deferring - self._idle_steps, 0)
+        return result
+
+    def _check_parameters(self, params: list[Tensor]) -> None:
+        for param in params:
+            if param.grad is not None and (
+                reason := row_obstacle([param, param.grad], self._settings.backend)
+            ):
+                return self._report("part of the step", Cause(reason))
+
+    def _deferred(self, call: StepCall, least_size: int) -> Any:
+        if self._plans is None or self._settings.strict:
+            self._check_parameters(call.params)
+            self._plans = self._plans or Plans(self._settings.backend)
+        if self._plans.obstacle:
+            self._report("the step", Cause(self._plans.obstacle))
+        deferral = Deferral(self._name, self._plans, least_size)
+        if closure := _closure_of(call):
+            call = _with_closure(call, deferral.paused()(closure))
+        result = deferral.run(partial(_as_written, call))
+        self.account, self._refused_steps = replace(self._replayer.failure, route=Route.DEFERRED), 0
+        self._has_given_address = deferral.has_given_address
+        self._losses = 0 if deferral.tally.pays else self._losses + 1
+        if self._losses >= _MOST_LOSSES:
+            self._steps_until_deferring = min(16 << self._losses, _LONGEST_REST)
         return result

@@ -5,7 +5,7 @@ storage that has shrunk can start where it did before.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter, is_
@@ -30,6 +30,16 @@ def _spans_of(tensors: list[Tensor]) -> bytes | None:
     if not all(map(memory.fits_storage, tensors)):
         return None
     return array("q", [edge for tensor in tensors for edge in memory.edges_of(tensor)]).tobytes()
+
+
+def _layouts(*items: object) -> Hashable:
+    def describe(x: object) -> object:
+        if not isinstance(x, Tensor) or not memory.has_address(x):
+            return type(x)
+        bits = x.is_conj(), x.is_neg(), x.is_inference()
+        return type(x), x.dtype, x.device, x.shape, x.stride(), bits, memory.fits_storage(x)
+
+    return tuple(map(describe, items))
 
 
 def look_up(params: list[Tensor], state: Mapping[Tensor, Any]) -> tuple[list[Any], list[Any]]:
@@ -60,6 +70,9 @@ class Checks(NamedTuple):
     overlaps: Callable[[Any, list[Any], list[Any]], bool | int] = _overlaps
     has_attributes: Callable[[list[Any]], bool] = has_attributes
     sort_indices: Callable[[int, int, int, int], bool] | None = None  # Without it, torch sorts them.
+    layouts: Callable[..., Hashable] = (
+        _layouts  # Its results are equal only for tensors that are laid out alike.
+    )
 
 
 def _load() -> Checks:

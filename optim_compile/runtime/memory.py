@@ -1,7 +1,7 @@
 """Where tensors lie in memory, and whether a kernel may go through their addresses."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,16 +50,20 @@ def element_order(tensor: Tensor) -> tuple[int, ...] | None:
 
     Tensors of one shape and one order can be walked together as flat arrays.
     """
-    if tensor.is_contiguous():
+    return () if tensor.is_contiguous() else order_of(tensor.shape, tensor.stride())
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """As `element_order`. It is empty for a contiguous tensor."""
+    if 0 in shape:
         return ()
-    shape, strides = tensor.shape, tensor.stride()
     order = sorted((dim for dim in range(len(shape)) if shape[dim] != 1), key=strides.__getitem__)
     expected = 1
     for dim in order:
         if strides[dim] != expected:
             return None
         expected *= shape[dim]
-    return tuple(order)
+    return () if order == sorted(order, reverse=True) else tuple(order)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

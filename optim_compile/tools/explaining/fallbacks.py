@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from optim_compile.recording.account import Cause
-from optim_compile.recording.strands import Strand
 
 from ..harness.findings import Location
 from ..harness.locating import frames_in, location_in
 from .observer import StepObserver
 
 
-def _culprit(strand: Strand) -> Location | None:
+def _culprit(strand: object) -> Location | None:
     """The op that no kernel has, or else the first whose tensors do not fit the others."""
     ops = [op for op in strand.ops if op.call is None] or [
         op for op in strand.ops if None in map(strand.domain_of, (*op.reads, *op.writes))

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters.distributed import local
 from optim_compile.lowerings.ir.table import Shape
-from optim_compile.recording.graph_runner import GraphRunner
 from optim_compile.runtime import memory
 from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.observing import OBSERVER
@@ -45,7 +44,7 @@ class StepObserver:
     ) -> None:
         self._optimizer, self._around_graph = optimizer, around_graph or nullcontext()
         self.launches: list[ObservedLaunch] = []  # These are the latest step's.
-        self.runner: GraphRunner | None = None  # This ran the latest graph.
+        self.runner: object | None = None  # This ran the latest graph.
         self.input_positions: dict[int, int] = {}  # It maps that graph's inputs to their parameters.
 
     @contextmanager
@@ -59,7 +58,7 @@ class StepObserver:
     def launched(self, kernel: Kernel, table: Sequence[int], shapes: Sequence[Shape]) -> None:
         self.launches.append(ObservedLaunch(kernel, list(table), shapes))
 
-    def running(self, runner: GraphRunner, inputs: Sequence[object]) -> AbstractContextManager[object]:
+    def running(self, runner: object, inputs: Sequence[object]) -> AbstractContextManager[object]:
         if runner is not self.runner:
             owners, self.runner = owners_by_address(self._optimizer), runner
             by_identity = {id(param): position for position, param in enumerate(params_of(self._optimizer))}

@@ -1,0 +1,63 @@
+"""Estimates whether kernels beat the step as written.
+
+It counts and never times, so that every run and every rank of a job makes the same choice, and so rounds
+alike. Only the ratios of the constants matter. They are microseconds, as `benchmarks/sweep.py` finds them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .fusion.effects import Effect
+from .fusion.layout import Layout
+from .fusion.planning import KernelStage, Plan
+
+EAGER_OP = 3.5
+# Eager is taken to find its tensors in cache, so that the gain is not overestimated.
+_BYTES_PER_MICROSECOND = {"cpu": 40_000, "cuda": 2_000_000}
+# On smaller tensors, holding an op back costs more than it can save.
+LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
+
+_REPLAY, _KIND, _MEMBER, _LINE, _LAUNCH = 35.0, 14.0, 2.5, 0.05, 22.0
+_SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 6.0, 2.0, 35.0, 30.0, 70.0, 60.0
+
+
+def traffic(layouts: Iterable[Layout]) -> float:
+    """The time to read or write each of these once."""
+    return sum([x.size * x.dtype.itemsize / _BYTES_PER_MICROSECOND[x.device.type] for x in layouts])
+
+
+def eager_time(effect: Effect) -> float:
+    return EAGER_OP + traffic((*effect.form.layouts, effect.results[0].layout))
+
+
+def replay_overhead(lines: int, kinds: int, members: int, launches: int) -> float:
+    return _REPLAY + _LINE * lines + _KIND * kinds + _MEMBER * members + _LAUNCH * launches
+
+
+@dataclass
+class Tally:
+    """What one deferred step did."""
+
+    calls: int = 0
+    builtin_calls: int = 0
+    ops: int = 0
+    runs: int = 0
+    launches: int = 0
+    saved: float = 0.0
+
+    def add_op(self, effect: Effect) -> None:
+        self.ops += 1
+        self.saved += eager_time(effect)
+
+    def add_run(self, plan: Plan) -> None:
+        self.runs += 1
+        for stage in plan.stages:
+            if isinstance(stage, KernelStage):
+                self.saved -= traffic(stage.moved)
+            else:
+                self.saved -= 2 * sum(eager_time(op.effect) for op in stage.ops)
+
+    @property
+    def pays(self) -> bool:
+        overhead = _SEEN_CALL * self.calls + _BUILTIN_CALL * self.builtin_calls + _DEFERRED_OP * self.ops
+        return self.saved > overhead + _RUN * self.runs + _FLUSH * self.launches + _DEFERRAL

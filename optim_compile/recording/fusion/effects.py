@@ -1,0 +1,196 @@
+"""What a form of call does. It is found by making the call on scratch tensors, and so is never a guess."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_compile.adapters import dispatching, tracing
+from optim_compile.errors import first_line
+from optim_compile.runtime.eligibility import REAL_DTYPES
+
+from . import elementwise, reducing
+from .elementwise import Call
+from .forms import SPELLINGS, Form, NumberSlot, TensorSlot, Unrecordable
+from .layout import Layout
+
+# Beside pointwise ops and views, these never fail on a value, and their results' shapes depend on none.
+_SAFE_OP_NAMES = """
+    mm bmm addmm baddbmm addbmm mv addmv dot addr linalg_qr trace tril triu diag_embed flip roll repeat
+    sum mean amax amin max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
+    count_nonzero argmax argmin sort topk median cat stack constant_pad_nd _softmax _unsafe_view
+    clone copy _to_copy fill zero lift_fresh lift_fresh_copy masked_fill where eye arange scalar_tensor
+    empty zeros ones full empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
+"""
+_SAFE_OPS = frozenset(_SAFE_OP_NAMES.split())
+_INTEGER_DIVISIONS = ("div", "remainder", "fmod", "floor_divide")
+# Torch reads a 0-d tensor that is given for a scale or a bound. A kernel takes it as an operand.
+_TAKE_TENSOR_AS_NUMBER = ("add", "sub", "addcmul", "addcdiv", "clamp", "clip", "fill", "full_like")
+_SMALL = 4096  # A tensor of more elements is tried in miniature, if its size cannot matter.
+
+
+class Result(NamedTuple):
+    layout: Layout
+    source: int | None = None  # It shares the memory of this operand.
+    is_source: bool = False  # If so, it is that very object.
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    form: Form
+    results: tuple[Result, ...]
+    container: Any  # The results come in one of this type, or alone if it is None.
+    written: tuple[int, ...]
+    call: Call | None  # It is None unless a kernel can compute the first result. Its leaves are slots.
+    common_dtype: torch.dtype | None  # This is the dtype to which the operands of `call` are promoted.
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.form.function, "__name__", "?")).strip("_")
+
+    @cached_property
+    def caller(self) -> Callable[..., Any]:
+        return self.form.caller
+
+    @property
+    def reduces(self) -> bool:
+        return self.call is not None and self.call.name in reducing.FUNCTIONS
+
+    @cached_property
+    def takes_number(self) -> Callable[[Any], bool]:
+        """Torch refuses a scale, a bound or a fill that the tensor's dtype cannot hold."""
+        return _range_test(self.results[0].layout.dtype if self.results else torch.float64)
+
+    @cached_property
+    def is_fusable(self) -> bool:
+        """Whether a kernel can take it, if each of its tensors belongs to one parameter."""
+        layouts = [*self.form.layouts, self.results[0].layout] if self.call else []
+        large = [layout for layout in layouts if layout.shape]
+        is_real = all(
+            x.dtype in (*REAL_DTYPES, torch.bool) and x.device == layouts[0].device for x in layouts
+        )
+        return bool(layouts) and is_real and all(map(large[0].is_like, large) if large else ())
+
+
+@cache
+def _range_test(dtype: torch.dtype) -> Callable[[Any], bool]:
+    limit = torch.finfo(dtype).max if dtype.is_floating_point else 2.0**62
+
+    def is_in_range(number: Any) -> bool:
+        return not (limit if isinstance(number, float) else min(limit, 2.0**62)) < abs(number) < math.inf
+
+    return is_in_range
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
+def _try_out(form: Form, layouts: tuple[Layout, ...]) -> tuple[list[Result], Any, list[int]]:
+    tensors, written = [layout.ones() for layout in layouts], set[int]()
+    has_integers = any(
+        not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) for x in tensors
+    )
+
+    def inspect(call: dispatching.AtenCall) -> None:
+        name = call.name.removesuffix("_")
+        if call.is_random:
+            raise Unrecordable(f"`{name}` draws random numbers")
+        if name == "_local_scalar_dense":
+            if form.function in SPELLINGS and SPELLINGS[form.function].name in _TAKE_TENSOR_AS_NUMBER:
+                return
+            raise Unrecordable("it reads a tensor's value")
+        may_divide_by_zero = has_integers and name in _INTEGER_DIVISIONS and len(tensors) > 1
+        if may_divide_by_zero or not (call.is_pointwise_or_view or name in _SAFE_OPS):
+            raise Unrecordable(f"what `{name.strip('_')}` does depends on a tensor's values")
+        written.update(at for x in call.written for at, own in enumerate(tensors) if _shares_memory(x, own))
+
+    args, kwargs = form.arguments(tensors, [kind(1) for kind in form.number_types])
+    try:
+        with dispatching.watching_aten(inspect):
+            returned = form.function(*args, **kwargs)
+    except Unrecordable:
+        raise
+    except Exception as error:
+        raise Unrecordable(f"it raises {first_line(error)}") from None
+    container = None if isinstance(returned, Tensor) else type(returned)
+    outputs = [returned] if container is None else returned or ()
+    name = getattr(form.function, "__name__", "?")
+    is_unseen_write = name.endswith("_") and not name.endswith("__") and not written
+    if (
+        is_unseen_write
+        or (returned is None and not written)
+        or not isinstance(outputs, (list, tuple))
+        or not all(type(x) is Tensor and x.layout is torch.strided for x in outputs)
+        or any(x.requires_grad or x.is_conj() or x.is_neg() or x.is_meta for x in outputs)
+        or tuple(map(Layout.of, tensors)) != layouts
+    ):
+        raise Unrecordable(f"`{name}` does more than compute a tensor")
+    results = []
+    for output in outputs:
+        source = next((at for at, own in enumerate(tensors) if _shares_memory(output, own)), None)
+        results.append(Result(Layout.of(output), source, source is not None and output is tensors[source]))
+    return results, container, sorted(written)
+
+
+def _try_in_miniature(form: Form) -> tuple[list[Result], Any, list[int]] | None:
+    large = [layout for layout in form.layouts if layout.shape]
+    name = SPELLINGS[form.function].name if form.function in SPELLINGS else None
+    if not (name and large and large[0].size > _SMALL and all(map(large[0].is_like, large))):
+        return None
+    if name in elementwise.SIZED_FILLS or name in elementwise.FROM_NUMBER:
+        return None
+    results, container, written = _try_out(form, tuple(x.shrunk() if x.shape else x for x in form.layouts))
+    for at, (layout, source, is_source) in enumerate(results):
+        if layout.shape:
+            if not layout.is_like(large[0].shrunk()):
+                return None
+            model = large[0] if source is None else form.layouts[source]
+            results[at] = Result(layout._replace(shape=model.shape, strides=model.strides), source, is_source)
+    return results, container, written
+
+
+def _call_of(form: Form, result: Result, written: list[int]) -> Call | None:
+    if form.function not in SPELLINGS or written not in ([], [result.source]):
+        return None
+    if result.source is not None and not written:
+        return None
+    name, is_method = SPELLINGS[form.function]
+    tensors = [TensorSlot(at) for at in range(len(form.layouts))]
+    args, kwargs = form.arguments(tensors, [NumberSlot(at) for at in range(len(form.number_types))])
+    call = elementwise.canonical(name, args, kwargs, is_method, lambda x: isinstance(x, NumberSlot))
+    if call is None and len(tensors) == 1:
+        call = reducing.canonical(name, args, kwargs, form.layouts[0], result.layout)
+    return call if result.layout.dtype in (*REAL_DTYPES, torch.bool) else None
+
+
+def _common_dtype(form: Form, call: Call, result: Layout) -> torch.dtype:
+    if call.name not in elementwise.COMPARISONS:
+        return result.dtype
+    operands: list[Any] = [
+        form.layouts[x.index].shrunk().empty() if isinstance(x, TensorSlot) else 1.0 for x in call.args
+    ]
+    return torch.result_type(*operands)
+
+
+@lru_cache(maxsize=16384)
+def _effect_or_reason(form: Form, default_dtype: torch.dtype, autocast: object) -> Effect | str:
+    try:
+        with tracing.untraced(), torch.inference_mode(False), torch.no_grad():
+            results, container, written = _try_in_miniature(form) or _try_out(form, form.layouts)
+            call = _call_of(form, results[0], written) if container is None else None
+            common = _common_dtype(form, call, results[0].layout) if call else None
+    except Unrecordable as error:
+        return str(error)
+    return Effect(form, tuple(results), container, tuple(written), call, common)
+
+
+def effect_of(form: Form) -> Effect:
+    effect = _effect_or_reason(form, torch.get_default_dtype(), dispatching.autocast_dtypes())
+    if isinstance(effect, str):
+        raise Unrecordable(effect)
+    return effect

@@ -1,0 +1,206 @@
+"""Runs plans on real tensors. Stages that have the same kernel share a launch, whatever their plans."""
+
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_compile.runtime.checks import checks
+from optim_compile.runtime.launch import Launch
+
+from .planning import KernelStage, LaunchKey, Plan, TorchStage
+from .tape import Cell, Op
+
+_MOST_LAUNCHES = 128
+_SHAPES_KEPT = 64
+# Plans with temporaries take this many elements at a time. That bounds their memory, and suits a CPU's cache.
+_WAVE_ELEMENTS = {"cpu": 1 << 19}
+_WAVE_ELEMENTS_ON_GPU = 1 << 26
+
+
+class Batch:
+    """The tensors and numbers of a tape, for each of the parameters that it serves."""
+
+    __slots__ = ("columns", "numbers", "rows", "shared")
+
+    def __init__(
+        self,
+        columns: list[Any],
+        numbers: list[tuple[Any, ...]],
+        rows: list[int],
+        shared: "Batch | None" = None,
+    ) -> None:
+        self.columns = columns  # For each cell, this has a list of tensors, or None while there are none.
+        self.numbers, self.rows = numbers, rows  # Each parameter names its row of numbers.
+        self.shared = shared  # This has the cells of another tape, with one tensor each.
+
+    def part(self, start: int, stop: int) -> "Batch":
+        columns = [column and column[start:stop] for column in self.columns]
+        return Batch(columns, self.numbers, self.rows[start:stop], self.shared)
+
+
+Job = tuple[Plan, Batch]
+
+
+def _column(cell: Cell, plan: Plan, batch: Batch) -> list[Tensor]:
+    if cell.tape is plan.tape:
+        return batch.columns[cell.index]
+    assert batch.shared is not None
+    return batch.shared.columns[cell.index] * len(batch.rows)
+
+
+def _call_torch(op: Op, plan: Plan, batch: Batch) -> None:
+    columns = [_column(cell, plan, batch) for cell in op.operands]
+    for at in op.unversioned:
+        columns[at] = [tensor.data for tensor in columns[at]]
+    columns += [[batch.numbers[row][at] for row in batch.rows] for at in op.numbers]
+    returned = list(map(op.effect.caller, *columns or [batch.rows]))
+    for cell, tensors in zip(op.results, [returned] if op.effect.container is None else zip(*returned)):
+        if cell in op.made:
+            if (given := batch.columns[cell.index]) is None:
+                batch.columns[cell.index] = list(tensors)
+            else:
+                for target, tensor in zip(given, tensors):
+                    target.data.copy_(tensor)
+
+
+def _run_torch_stage(stage: TorchStage, plan: Plan, batch: Batch) -> None:
+    with torch.no_grad():
+        for op, dropped in zip(stage.ops, stage.dropped):
+            _call_torch(op, plan, batch)
+            for index in dropped:
+                batch.columns[index] = None
+
+
+def _allocate(cell: Cell, batch: Batch) -> list[Tensor]:
+    layout, model = cell.layout, cell.tape.model
+    if model is None or cell.is_scalar:
+        return [layout.empty() for _ in batch.rows]
+    return [torch.empty_like(x, dtype=layout.dtype) for x in batch.columns[model.index]]
+
+
+def _scalars_of(stage: KernelStage, plan: Plan, batch: Batch) -> tuple[list[Any], Sequence[int]]:
+    """Returns the rows of scalars end to end, and which row each parameter reads."""
+    places = stage.numbers
+    if not stage.borrowed:
+        return [row[at] for row in batch.numbers for at in places], batch.rows
+    rows = [[row[at] for at in places] for row in batch.numbers]
+    borrowed = [_column(cell, plan, batch) for cell in stage.borrowed]
+    if all(cell.tape is not plan.tape for cell in stage.borrowed):
+        shared = [column[0].item() if column[0].is_cpu else column[0] for column in borrowed]
+        return [value for row in rows for value in (*row, *shared)], batch.rows
+    own = (value for row, *tensors in zip(batch.rows, *borrowed) for value in (*rows[row], *tensors))
+    return list(own), range(len(batch.rows))
+
+
+def _waves(jobs: list[Job]) -> Iterator[list[Job]]:
+    """Each wave is run to its end before the next starts."""
+    wave, room = list[Job](), 0
+    for plan, batch in jobs:
+        inputs = [column for column in batch.columns if column] if plan.has_temporaries else ()
+        if not inputs:
+            wave.append((plan, batch))
+            continue
+        lead, start, parts = max(inputs, key=lambda column: column[0].numel()), 0, []
+        whole = _WAVE_ELEMENTS.get(lead[0].device.type, _WAVE_ELEMENTS_ON_GPU)
+        for at, tensor in enumerate(lead):
+            if room and room + tensor.numel() > whole:
+                if at > start:
+                    parts.append(batch.part(start, at))
+                    wave.append((plan, parts[-1]))
+                yield wave
+                wave, room, start = [], 0, at
+            room += tensor.numel()
+        if not parts:
+            wave.append((plan, batch))
+            continue
+        parts.append(batch.part(start, len(lead)))
+        yield [*wave, (plan, parts[-1])]
+        wave, room = [], 0
+        for index, column in enumerate(parts[0].columns):
+            if column and batch.columns[index] is None:
+                batch.columns[index] = [tensor for part in parts for tensor in part.columns[index]]
+    yield wave
+
+
+class Runner:
+    """Keeps the launches of one optimizer. Between steps they hold no tensor."""
+
+    def __init__(self) -> None:
+        self._launches: dict[tuple[LaunchKey, int], tuple[Launch, list[int]]] = {}
+        self._bump_versions = checks().bump_versions
+
+    def run(self, jobs: list[Job]) -> None:
+        """The jobs must not write what another one reads or writes."""
+        for wave in _waves(jobs) if any([plan.has_temporaries for plan, _ in jobs]) else (jobs,):
+            pending = [(iter(plan.stages), plan, batch) for plan, batch in wave]
+            while pending:
+                pending = self._advance(pending)
+
+    def _advance(self, pending: list[Any]) -> list[Any]:
+        """Runs each job up to its next kernel, and then those kernels."""
+        by_key: dict[LaunchKey, list[tuple[KernelStage, Plan, Batch]]] = {}
+        unfinished = []
+        for job in pending:
+            stages, plan, batch = job
+            for stage in stages:
+                if type(stage) is TorchStage:
+                    _run_torch_stage(stage, plan, batch)
+                    continue
+                by_key.setdefault(stage.key, []).append((stage, plan, batch))
+                if stage is not plan.stages[-1]:
+                    unfinished.append(job)
+                break
+        for key, parts in by_key.items():
+            self._launch(key, parts)
+        return unfinished
+
+    def _launch_for(self, stage: KernelStage, scalar_rows: list[int]) -> Launch:
+        key = stage.key, len(scalar_rows)
+        launch, known_rows = self._launches.get(key) or (None, None)
+        if launch is None:
+            if len(self._launches) >= _MOST_LAUNCHES:
+                del self._launches[next(iter(self._launches))]
+            launch = Launch([stage.kernel], stage.key.signature, shapes_kept=_SHAPES_KEPT)
+            launch.set_rows(range(len(scalar_rows)), scalar_rows)
+        elif scalar_rows == known_rows:
+            return launch
+        launch.table.set_scalar_rows(scalar_rows)
+        self._launches[key] = launch, scalar_rows
+        return launch
+
+    def _launch(self, key: LaunchKey, parts: list[tuple[KernelStage, Plan, Batch]]) -> None:
+        sources: list[list[Tensor]] = [[] for _ in key.signature.columns]
+        scalars, scalar_rows, bumped, offset = list[Any](), list[int](), list[Tensor](), 0
+        for stage, plan, batch in parts:
+            columns = batch.columns
+            for cell in stage.outputs:
+                if columns[cell.index] is None:
+                    columns[cell.index] = _allocate(cell, batch)
+            for source, index in zip(sources, stage.operands):
+                source += columns[index]
+            for index in stage.bumped:
+                bumped += columns[index]
+            values, rows = _scalars_of(stage, plan, batch)
+            scalars += values
+            scalar_rows += map(int.__add__, rows, repeat(offset)) if offset else rows
+            offset += len(batch.numbers) if rows is batch.rows else len(rows)
+        launch = self._launch_for(parts[0][0], scalar_rows)
+        try:
+            rejected = launch.bind(sources)
+            self._bump_versions(bumped)
+            launch.run(scalars)
+        finally:
+            launch.release()
+        for stage, plan, batch in parts:
+            count = len(batch.rows)
+            for row in rejected:  # Only an op that lays out its result by chance, or by value, leads here.
+                if 0 <= row < count:
+                    _run_torch_stage(
+                        TorchStage(stage.ops, [()] * len(stage.ops)), plan, batch.part(row, row + 1)
+                    )
+            rejected = rejected and {row - count: reason for row, reason in rejected.items()}
+            for index in stage.dropped:
+                batch.columns[index] = None

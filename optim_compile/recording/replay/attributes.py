@@ -1,0 +1,181 @@
+"""Attributes of objects, classes, modules and tensors."""
+
+import inspect
+import keyword
+from collections.abc import Callable
+from operator import attrgetter
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .heap import Heap
+from .script import Expression
+from .values import (
+    MISSING,
+    DictValue,
+    GradMode,
+    ListValue,
+    Method,
+    ObjectValue,
+    Outside,
+    Refusal,
+    Stage,
+    Super,
+    TensorValue,
+    Var,
+    is_data,
+    type_of,
+    unsupported,
+)
+
+_PLAIN_ACCESS = (object, SimpleNamespace, CellType)
+_BINDING = (FunctionType, staticmethod, classmethod)
+_DEVICE_TESTS = ("cpu", "cuda", "meta", "mps", "xpu", "xla")
+_ALWAYS_FALSE = ("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn")
+_VIEWS = {name: attrgetter(name) for name in ("T", "mT", "H", "mH")}
+# These are the same for all members of a kind.
+KIND_METHODS = ("is_complex", "is_floating_point", "element_size", "dim", "ndimension")
+
+
+def _in_class(classes: tuple[type, ...], name: str) -> Any:
+    return next((vars(cls)[name] for cls in classes if name in vars(cls)), MISSING)
+
+
+def _is_spellable(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _has_plain(cls: type, method: str) -> bool:
+    return any(getattr(cls, method) is getattr(plain, method) for plain in _PLAIN_ACCESS)
+
+
+class Attributes:
+    def __init__(self, heap: Heap, call: Callable[..., Any]) -> None:
+        self.heap, self.script, self.tensors, self._call = heap, heap.script, heap.tensors, call
+
+    def _load(self, owner: Any, real_owner: Any, name: str) -> Any:
+        real = getattr(real_owner, name, MISSING)
+        if real is not MISSING and _is_spellable(name):
+            return self.heap.load(real, f"{{}}.{name}", owner)
+        return self.heap.load(real, "getattr({}, {}, {})", owner, name, MISSING)
+
+    def get(self, owner: Any, name: str) -> Any:
+        """Returns MISSING if there is no such attribute."""
+        if isinstance(owner, TensorValue):
+            return self._of_tensor(owner, name)
+        if isinstance(owner, Outside) and isinstance(owner.value, TensorValue):
+            if name in KIND_METHODS:
+                return Method(owner.value, name)
+            if name == "grad" or name in ("dtype", "device", "ndim", "layout") or name.startswith("is_"):
+                found = self.script.fix(self._of_tensor(owner.value, name))
+                return self.heap.loops.from_outside(found)
+        if isinstance(owner, ObjectValue):
+            return self._of_object(owner, name)
+        if isinstance(owner, Super):
+            return self._of_super(owner, name)
+        if type(owner) is ModuleType or (isinstance(owner, ModuleType) and name in vars(owner)):
+            return self._load(owner, owner, name)
+        if isinstance(owner, (type, FunctionType)):
+            found = inspect.getattr_static(owner, name, MISSING)
+            if (
+                name == "__name__"
+                or owner is Tensor
+                or isinstance(found, _BINDING)
+                or not hasattr(found, "__get__")
+            ):
+                return self._load(owner, owner, name)
+        elif isinstance(owner, Method) and name == "__name__" and isinstance(owner.function, FunctionType):
+            return self.get(owner.function, name)
+        elif isinstance(owner, (ListValue, DictValue, Var, tuple)) or is_data(owner):
+            if isinstance(owner, Var):
+                self.script.fix_type(owner)
+            found = getattr(owner if is_data(owner) else type_of(owner), name, MISSING)
+            if found is MISSING or callable(found):
+                return MISSING if found is MISSING else Method(owner, name)
+            return self.script.compute(getattr, owner, name)
+        elif isinstance(owner, GradMode) and name in ("__enter__", "__exit__"):
+            return Method(owner, name)
+        raise unsupported(f"reads `{name}` of", owner)
+
+    def _of_object(self, owner: ObjectValue, name: str) -> Any:
+        cls = type(owner.real)
+        found = _in_class(cls.__mro__, name)
+        if name == "__class__" and found is vars(object)[name]:
+            return cls
+        if name in owner.attributes:
+            return owner.attributes[name]
+        if type(found) is property and _has_plain(cls, "__getattribute__"):
+            self._load(cls, cls, name)
+            return self._call(found.fget, [owner], {})
+        is_own = name in getattr(owner.real, "__dict__", ())
+        is_plain = not hasattr(found, "__get__") or isinstance(found, (*_BINDING, MemberDescriptorType))
+        is_hidden = found is MISSING and not is_own and hasattr(cls, "__getattr__")
+        is_shadowed = is_own and not hasattr(found, "__set__")
+        if cls is not CellType and (
+            is_hidden or not (is_plain or is_shadowed) or not _has_plain(cls, "__getattribute__")
+        ):
+            raise unsupported(f"reads `{name}` of", owner)
+        return self._load(owner, owner.real, name)
+
+    def _of_super(self, owner: Super, name: str) -> Any:
+        classes = type(owner.receiver.real).__mro__
+        later = classes[classes.index(owner.cls) + 1 :]
+        if not isinstance(_in_class(later, name), _BINDING):
+            raise Refusal(f"it reads `{name}` through `super()`")
+        real = getattr(super(owner.cls, owner.receiver.real), name)
+        return self.heap.load(real, "getattr(super({}, {}), {})", owner.cls, owner.receiver, name)
+
+    def _of_tensor(self, tensor: TensorValue, name: str) -> Any:
+        if tensor.may_be_number:
+            raise unsupported("", tensor)
+        if name in tensor.attributes:
+            return tensor.attributes[name]
+        cls, scope = type_of(tensor), tensor.scope
+        found = _in_class(cls.__mro__, name)
+        if name == "grad" or found is MISSING or name in getattr(tensor.real, "__dict__", ()):
+            if not tensor.name:
+                return None if name == "grad" else MISSING
+            if hasattr(cls, "__getattr__") or not tensor.real.is_leaf:
+                raise unsupported(f"reads `{name}` of", tensor)
+            tensor.is_asked = True
+            if name == "grad" and scope.group and tensor is scope.inputs[0]:
+                return self.heap.value_of(tensor.real.grad, Expression("grads[at]", scope, Stage.LOAD))
+            return self._load(tensor, tensor.real, name)
+        if name == "requires_grad":
+            return self.tensors.requires_grad(tensor)
+        if name == "__class__":
+            return cls
+        layout = self.tensors.layout_of(tensor)
+        if found is not _in_class(Tensor.__mro__, name):
+            raise unsupported(f"reads `{name}` of", tensor)
+        if name in ("dtype", "device"):
+            return getattr(layout, name)
+        if name in _ALWAYS_FALSE or (name.removeprefix("is_") in _DEVICE_TESTS and name.startswith("is_")):
+            return name == f"is_{layout.device.type}"
+        if name in ("shape", "ndim"):
+            shape = self.tensors.shape_of(tensor)
+            return shape if name == "shape" else self.script.compute(len, shape)
+        if name in _VIEWS:
+            return self.tensors.call(_VIEWS[name], [tensor])
+        if name in ("data", "layout"):
+            return self.tensors.renamed(tensor, ".data") if name == "data" else torch.strided
+        if not callable(found):
+            raise unsupported(f"reads `{name}` of", tensor)
+        return Method(tensor, name)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        if not isinstance(owner, (ObjectValue, TensorValue)) or not owner.name:
+            raise unsupported(f"sets `{name}` of", owner)
+        cls = type(owner.real)
+        found = _in_class(cls.__mro__, name)
+        is_plain = not hasattr(found, "__set__") or isinstance(found, MemberDescriptorType) or cls is CellType
+        if isinstance(owner, TensorValue):
+            is_plain = found is MISSING or (name == "grad" and value is None)
+        if not is_plain or not _has_plain(cls, "__setattr__"):
+            raise unsupported(f"sets `{name}` of", owner)
+        if found is MISSING and not hasattr(owner.real, "__dict__"):
+            raise Refusal("it raises AttributeError")
+        self.heap.write(owner, "setattr({}, {}, {})", name, value)
+        owner.attributes[name] = value

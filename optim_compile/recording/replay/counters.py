@@ -1,0 +1,82 @@
+"""Lets a step read a counter on the CPU, although the op that advances it has not run yet."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..fusion.forms import SPELLINGS
+from ..fusion.tape import Cell, Op
+from .script import Script
+from .values import Refusal, Stage, TensorValue
+
+_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "eq", "ne", "lt", "le", "gt", "ge")}
+_REMAINDERS = (torch.Tensor.__mod__, torch.Tensor.remainder, torch.remainder)
+_READS_VALUE = "it reads a tensor's value"
+
+
+def _is_exact(number: Any, limit: int) -> bool:
+    return bool(number % 1 == 0 and -limit <= number <= limit)
+
+
+class Counters:
+    """It follows only whole numbers that the dtype holds exactly, on which Python and torch agree."""
+
+    def __init__(self, script: Script) -> None:
+        self._script, self._values = script, dict[Cell, Callable[[], Any]]()
+
+    def add_input(self, tensor: TensorValue) -> None:
+        def read() -> Any:
+            tensor.is_read = True
+            item = self._script.expression("{}.item()", tensor)
+            stage = Stage.LOAD if tensor.scope is self._script.whole else Stage.READ
+            return self._script.result(item._replace(stage=stage), tensor.real.item())
+
+        layout = tensor.cell.layout
+        if layout.size == 1 and layout.device.type == "cpu" and not layout.dtype.is_complex:
+            self._values[tensor.cell] = read
+
+    def value_of(self, cell: Cell) -> Any:
+        if cell not in self._values:
+            raise Refusal(_READS_VALUE)
+        return self._values[cell]()
+
+    def _exact(self, value: Any, dtype: torch.dtype) -> Any:
+        if dtype != torch.bool:
+            limit = (
+                int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max // 2
+            )
+            if dtype == torch.uint8 or not self._script.compute(_is_exact, value, limit):
+                raise Refusal(_READS_VALUE)
+        return value
+
+    def follow(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Call it for each op, in order."""
+        function, call, values = op.effect.form.function, op.effect.call, self._values
+        name = SPELLINGS[function].name if function in SPELLINGS else ""
+        apply = operator.mod if function in _REMAINDERS else _OPERATORS.get(name)
+        readers = [values.get(x.cell) if isinstance(x, TensorValue) else (lambda x=x: x) for x in args]
+        for cell in op.written:
+            values.pop(cell.base, None)
+        if len(op.results) != 1 or (result := op.results[0]).viewed or result.layout.size != 1:
+            return
+        dtypes = [cell.layout.dtype for cell in (*op.operands, result)]
+        if name in ("tensor", "scalar_tensor") and not op.operands and op.numbers:
+            apply, readers = operator.pos, readers[:1]
+        elif call and call.name == "same" and call.args == (0,):
+            apply, readers = int, []
+        elif apply is None or len(args) != 2 or kwargs not in ({}, {"alpha": 1}) or None in readers:
+            return
+
+        def compute() -> Any:
+            operands = [read() for read in readers if read]
+            value = self._script.compute(apply, *operands)
+            for dtype in dtypes:
+                for number in (*operands, value):
+                    self._exact(number, dtype)
+            kind = bool if dtypes[-1] == torch.bool else float if dtypes[-1].is_floating_point else int
+            return self._script.compute(kind, value)
+
+        if not any(dtype.is_complex for dtype in dtypes) and torch.bool not in dtypes[:-1]:
+            values[result] = compute

@@ -1,0 +1,118 @@
+"""Traces a step, and again with more kinds of parameters until every parameter fits one."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from optim_compile.adapters.dispatching import autocast_dtypes
+from optim_compile.errors import first_line
+
+from ..fusion.forms import Unrecordable
+from .bytecode import IS_SUPPORTED
+from .heap import Samples
+from .interpreter import Interpreter, ReachedClosure
+from .judging import account_of, would_win
+from .script import Expression
+from .source import prologue_of, source_of
+from .tensors import FreedStorage
+from .trace import Sorting, Trace
+from .values import Refusal, Stage
+
+_MOST_ROUNDS = 7
+_MOST_KINDS = 400
+_TOO_DIFFERENT = "it treats too many of its parameters each in its own way"
+_MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, autocast_dtypes)
+
+
+class WouldLose(Exception):
+    """The step could be replayed, but is quicker as written."""
+
+
+class StepCall(NamedTuple):
+    step: Callable[..., Any]
+    optimizer: Optimizer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def params(self) -> list[torch.Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+
+def _interpret(interpreter: Interpreter, call: StepCall) -> Any:
+    heap, whole = interpreter.heap, interpreter.script.whole
+    if not IS_SUPPORTED:
+        raise Refusal("the bytecode of this Python is not known here")
+    try:
+        for mode in _MODES:
+            heap.load(mode(), "{}()", mode)
+        optimizer, args, kwargs = (
+            heap.value_of(getattr(call, name), Expression(name, whole, Stage.LOAD))
+            for name in call._fields[1:]
+        )
+        result = interpreter.call(call.step, [optimizer, *args], dict(interpreter.dicts.pairs(kwargs)))
+        if interpreter.loops.loop or interpreter.loops.grad_mode != torch.is_grad_enabled():
+            raise Refusal("it leaves a loop or a grad mode open")
+        return result
+    except (ReachedClosure, FreedStorage):
+        raise
+    except Exception as error:
+        refusal = Refusal(
+            error if isinstance(error, (Refusal, Unrecordable)) else f"it raises {first_line(error)}"
+        )
+        refusal.frames = interpreter.place_in_source()
+        raise refusal from error
+
+
+def trace_prologue(call: StepCall) -> Callable[..., Any]:
+    """What the step reads before it calls its closure. It must do nothing else until then."""
+    interpreter = Interpreter({}, set(map(id, call.params)), stops_at_closure=True)
+    try:
+        _interpret(interpreter, call)
+    except ReachedClosure:
+        return prologue_of(interpreter.script)
+    raise Refusal("it does not simply call its closure once, at the start")
+
+
+def _refined(sorting: Sorting, kinds: list[list[int]], by_shape: bool) -> Samples:
+    """Keeps a member of each kind, and adds one for each way in which a parameter fitted none."""
+    samples: Samples = {}
+    for (params, _), numbers, strays in zip(sorting.checked.groups, kinds, sorting.strays):
+        own = samples[id(params)] = {x[0][0]: len(x) for x in map(sorting.members.__getitem__, numbers) if x}
+        firsts: dict[Hashable, int] = {}
+        for position, reasons in sorted(strays.items()):
+            shape = getattr(params[position], "shape", None) if by_shape else None
+            first = firsts.setdefault((*reasons, shape), position)
+            own[first] = own.get(first, 0) + 1
+    return samples
+
+
+def trace_step(call: StepCall, backend: str | None, is_forced: bool) -> tuple[Trace, Sorting]:
+    samples: Samples = {}
+    parameter_ids = set(map(id, call.params))
+    for number in range(_MOST_ROUNDS):
+        interpreter = Interpreter(samples, parameter_ids)
+        result = _interpret(interpreter, call)
+        groups, program = interpreter.heap.groups, interpreter.tensors.program
+        try:
+            source = source_of(interpreter.script, groups, result)
+        except RecursionError:
+            raise Refusal("it stores a container that holds itself") from None
+        trace = Trace(source, groups, program)
+        if (sorting := trace.sort(*call[1:])) is None:
+            raise Refusal("it computes a number that is not equal to itself")
+        if sorting.is_complete:
+            if isinstance(reason := trace.prepare(sorting), str):
+                raise Refusal(reason)
+            if not (is_forced or would_win(interpreter.script, program, sorting)):
+                raise WouldLose
+            trace.plan(source, program, backend)
+            trace.account = account_of(trace, interpreter.script, sorting, call.params)
+            return trace, sorting
+        refined = _refined(sorting, [[kind.number for kind in group.kinds] for group in groups], number >= 2)
+        if refined == samples or sum(map(len, refined.values())) > _MOST_KINDS + 2 * len(groups):
+            break
+        samples = refined
+    raise Refusal(_TOO_DIFFERENT)

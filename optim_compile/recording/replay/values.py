@@ -1,0 +1,265 @@
+"""What the interpreter holds in place of the step's values.
+
+A constant stands for itself, and a tuple is a tuple of values. Everything else belongs to a *scope*: the
+step as a whole, or one kind of parameter, for which it stands for a value of each member.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..account import Frames
+from ..fusion.forms import NUMBER_TYPES
+from ..fusion.tape import Cell, Tape
+
+
+class Refusal(Exception):
+    """No trace can stand in for this step. The message says why, as a clause."""
+
+    frames: Frames = ()
+
+
+class Marker(Enum):
+    MISSING = "a key, an attribute or a variable is not there"
+    DONE = "an iterator has ended"
+    NULL = "a place on the stack is empty"
+
+
+MISSING, DONE, NULL = Marker.MISSING, Marker.DONE, Marker.NULL
+
+# A guard compares these by equality, and those after them by identity.
+EQUAL_TYPES = (str, bytes, frozenset, torch.device, range, complex)
+SINGLETON_TYPES = (
+    *(type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format, Enum, numpy.ufunc),
+    *(type, ModuleType, FunctionType, BuiltinFunctionType, MethodDescriptorType),
+)
+_DATA_TYPES = NUMBER_TYPES | {*EQUAL_TYPES, *SINGLETON_TYPES[:6], torch.Size, torch.finfo, torch.iinfo}
+
+
+def is_data(value: object) -> bool:
+    """Whether it is a constant on which no operator runs the user's code."""
+    if isinstance(value, Enum):
+        return type(value) is not Marker and type(value).__eq__ in (object.__eq__, str.__eq__, int.__eq__)
+    return type(value) in _DATA_TYPES or type(value) in (
+        type,
+        FunctionType,
+        type(Tensor),
+        type(torch.nn.Parameter),
+    )
+
+
+class Stage(IntEnum):
+    """When a replay computes a value. Each stage of a kind can use those before it."""
+
+    LOAD = 0
+    READ = 1  # The member's tensors have been checked by now.
+    MATHS = 2  # A member skips this if its numbers are those of the member before it.
+    LATE = 3  # All members have been sorted into kinds, and counted.
+
+
+@dataclass(eq=False)
+class Scope:
+    group: "Group | None" = None  # It is None for the step as a whole.
+    position: int = 0  # This member of the group is the one that the interpreter follows.
+    count: int = 1
+    number: int = -1
+    lines: dict[Stage, list[str]] = field(default_factory=lambda: {stage: [] for stage in Stage})
+    known: dict[str, Any] = field(default_factory=dict)  # A replay writes nothing, so expressions repeat.
+    loaded: dict[int, "Loaded"] = field(default_factory=dict)  # It has each object by its id.
+    maths_inputs: dict[str, None] = field(default_factory=dict)
+    tape: Tape = field(default_factory=Tape)
+    inputs: list["TensorValue"] = field(default_factory=list)
+    numbers: list[str] = field(default_factory=list)
+    is_pinned: bool = False  # If so, its members have one shape.
+    writes: list["Write"] = field(default_factory=list)
+    entries: dict["DictValue", Any] = field(default_factory=dict)  # Those whose key is the parameter.
+    insertions: list[tuple[int, "DictValue"]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Group:
+    """A list of parameters, sorted into kinds."""
+
+    name: str
+    params: list[Tensor]
+    kinds: list[Scope] = field(default_factory=list)
+    state: "DictValue | None" = None  # This dictionary is looked up for all of them at once.
+
+
+@dataclass(eq=False)
+class Scoped:
+    scope: Scope
+
+
+@dataclass(eq=False)
+class Loaded(Scoped):
+    """It may have existed before the step. If so, `real` is that object, and `name` holds it in a replay."""
+
+    name: str | None = field(default=None, kw_only=True)
+    real: Any = field(default=None, kw_only=True)
+
+
+@dataclass(eq=False)
+class Var(Scoped):
+    """A number or a shape, which a replay computes again."""
+
+    name: str
+    value: Any
+    stage: Stage
+    has_known_type: bool = False
+    length_of: "ListValue | None" = None
+    position: "Position | None" = None
+
+
+@dataclass(eq=False)
+class TensorValue(Loaded):
+    cell: Cell
+    derived_by: str = ""  # This is how it is got from the cell's tensor, such as `.data`.
+    is_unversioned: bool = False
+    views: "TensorValue | None" = None  # It requires a gradient if that one does.
+    may_be_number: bool = False  # In eager it is a Python number for some values, as `max(0.1, x)` is.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    is_read: bool = False  # If so, a replay reads its value before any op runs.
+    is_asked: bool = False  # If so, the step has read an attribute of it that can be set.
+
+
+@dataclass(eq=False)
+class Block:
+    """A stretch of a list. For each parameter of a group in turn, it has the values of that one's kind."""
+
+    values: dict[Scope, list[Any]]
+    filled_by: object = None
+
+    @property
+    def outline(self) -> tuple[tuple[Scope, int], ...]:
+        return tuple((kind, len(values)) for kind, values in self.values.items())
+
+
+@dataclass(eq=False)
+class ListValue(Loaded):
+    parts: list[Any] | None  # These are values and blocks. It is None until a real list has been read.
+    type: Any = list
+    group: Group | None = None
+    has_unknown_reads: bool = False  # If so, it was read at an index that a replay computes.
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(isinstance(part, Block) for part in self.parts or ())
+
+    @property
+    def outline(self) -> tuple[object, ...]:
+        """Lists with equal outlines are equally long, and their items belong to the same parameters."""
+        return tuple(part.outline if isinstance(part, Block) else None for part in self.parts or ())
+
+
+@dataclass(eq=False)
+class Position(Scoped):
+    """An index into lists of one outline."""
+
+    outline: tuple[object, ...]
+    part: int
+    repeat: int
+
+
+@dataclass(eq=False)
+class DictValue(Loaded):
+    entries: dict[Any, Any]  # Of a real dictionary, it has only those that the step has touched.
+    has_unknown_reads: bool = False
+    has_parameter_keys: bool = False
+    is_counted: bool = False
+    deleted: set[Any] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class DictView(Scoped):
+    mapping: DictValue
+    part: str  # This is "keys", "values" or "items".
+
+
+@dataclass(eq=False)
+class ObjectValue(Loaded):
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Write:
+    target: Loaded
+    statement: str  # It has a field for the target, and one for each operand.
+    operands: tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Outside:
+    """A value of one member, seen from outside its iteration. Only what holds for its kind may be asked."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Variable(Scoped):
+    value: Any = MISSING
+    is_cell: bool = False
+
+
+@dataclass(eq=False)
+class Function(Scoped):
+    """One that the step defines."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    defaults: tuple[Any, ...] = ()
+    keyword_defaults: dict[str, Any] = field(default_factory=dict)
+    closure: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False)
+class Method:
+    receiver: Any
+    function: Any  # This is a function, or the name of a method of a built-in type.
+
+
+@dataclass(eq=False)
+class Super:
+    cls: type
+    receiver: ObjectValue
+
+
+@dataclass(eq=False)
+class GradMode(Scoped):
+    """A context manager that sets the grad mode, or does nothing if `mode` is None."""
+
+    mode: bool | None
+    before: bool | None = None
+
+
+def type_of(value: Any) -> type:
+    if isinstance(value, Var):
+        return type(value.value)
+    if isinstance(value, Loaded) and value.name:
+        return type(value.real)
+    if isinstance(value, ListValue):
+        return value.type
+    if isinstance(value, TensorValue) and not value.may_be_number:
+        return Tensor
+    if isinstance(value, (DictValue, Function)):
+        return dict if isinstance(value, DictValue) else FunctionType
+    if isinstance(value, Outside) and isinstance(value.value, TensorValue):
+        return type_of(value.value)
+    if isinstance(value, (Scoped, Outside, Method, Super)):
+        raise Refusal("it asks for the type of a value that a trace does not keep")
+    return type(value)
+
+
+def unsupported(action: str, value: Any) -> Refusal:
+    if isinstance(value, Position):
+        return Refusal("it computes with a parameter's position among those that it has collected")
+    if isinstance(value, Outside):
+        return Refusal("it singles out one parameter")
+    if isinstance(value, TensorValue) and value.may_be_number:
+        return Refusal("it reads a tensor's value")
+    return Refusal(f"it {action} a {type_of(value).__name__}")
