@@ -1,4 +1,4 @@
-"""Compiles every optimizer that five libraries export, and reports parity, graphs, launches and speed."""
+"""Compiles every optimizer that five libraries export, and reports parity, routes, fused bytes and speed."""
 
 import argparse
 import contextlib
@@ -9,24 +9,33 @@ import itertools
 import json
 import statistics
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: TID251
 
 import optim_compile as oc
+from optim_compile.adapters.traffic import ByteCounter
+from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.runtime.observing import OBSERVER
 from optim_compile.tools.harness.parity import Outcome, differences, outcome_of
 from optim_compile.tools.harness.problem import MakeOptimizer, ToyProblem
+from optim_compile.tools.harness.trial import Trial
 from optim_compile.tools.measuring.timing import interleaved_medians, time_step
 
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50
 SHAPES = ((12, 8), (8,), (6, 4, 3, 3))
-TIMED_SHAPES = ((256, 256), (256,)) * 6
+SETTLING_STEPS, COUNTED_STEPS = 8, 6
+SIZES = {
+    "one": ((12, 8),),
+    "tiny": ((12, 8), (8,)) * 20,
+    "medium": ((256, 256), (256,)) * 6,
+    "large": ((768, 768), (768,), (384, 1536), (384,), (128, 128, 3, 3)),
+}
 PROBLEMS = [ToyProblem(SHAPES), ToyProblem(((12, 8), (8, 12))), ToyProblem(SHAPES, gradients="closure")]
 # What a constructor may want in place of a list of parameters, and for an argument without a default.
 ARRANGEMENTS: list[Callable[[list[torch.Tensor]], object]] = [
@@ -71,40 +80,62 @@ def working_setup(cls: type) -> tuple[MakeOptimizer, ToyProblem, Outcome]:
     raise errors[0]
 
 
-class Elementwise(TorchDispatchMode):
-    """Judges an eager run: whether each result depends only on the same element of its arguments."""
+def is_elementwise(func: Any) -> bool:
+    name = func.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
+    twin = getattr(torch.ops.aten, name, None)
+    tags = {tag for overload in (twin.overloads() if twin else ()) for tag in getattr(twin, overload).tags}
+    is_reduction = name in ("max", "min") and func._overloadname != "other"
+    return (torch.Tag.pointwise in tags and not is_reduction) or name in ("copy", "_to_copy", "fill", "zero")
 
-    verdict = True
+
+class ElementwiseBytes(ByteCounter):
+    """Counts the bytes of the elementwise ops that torch itself runs. As an observer, it ignores launches."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
-        twin = getattr(torch.ops.aten, name, None)
-        tags = {
-            tag for overload in (twin.overloads() if twin else ()) for tag in getattr(twin, overload).tags
-        }
-        moves_data = name in ("copy", "_to_copy", "fill", "zero", "detach", "alias", "set", "lift_fresh")
-        makes_data = name.startswith(
-            ("zeros", "ones", "full", "empty", "new_", "_record_function", "scalar_")
-        )
-        is_pointwise = torch.Tag.pointwise in tags and not (name in ("max", "min") and len(args) == 1)
-        on_scalars = bool(args) and torch.is_tensor(args[0]) and args[0].dim() == 0
-        self.verdict &= is_pointwise or moves_data or makes_data or on_scalars
+        if is_elementwise(func):
+            return super().__torch_dispatch__(func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
 
+    def launched(self, *launch: object) -> None:
+        pass
 
-def speed_up(make: MakeOptimizer, problem: ToyProblem) -> float:
-    """Eager's median step over the compiled one's, interleaved, on a larger set than parity needs."""
-    larger = replace(problem, shapes=TIMED_SHAPES)
-    timers = {}
-    for label, make_own in (("eager", make), ("compiled", lambda params: oc.compile(make(params)))):
-        trial = larger.trial(make_own).train(8)
+
+def elementwise_bytes(trial: Trial) -> int:
+    counter = ElementwiseBytes()
+    token = OBSERVER.set(counter)
+    try:
+        for _ in range(COUNTED_STEPS):
+            with trial.next_step() as step, counter:
+                step()
+    finally:
+        OBSERVER.reset(token)
+    return counter.bytes
+
+
+def measure(make: MakeOptimizer, problem: ToyProblem, counts_bytes: bool) -> dict[str, Any]:
+    """With default settings. The speed-up is eager's median step over the compiled one's, interleaved."""
+    makers = {"eager": make, "compiled": lambda params: oc.compile(make(params))}
+    trials = {label: problem.trial(own).train(SETTLING_STEPS) for label, own in makers.items()}
+    found: dict[str, Any] = {}
+    if counts_bytes:
+        eager, left = map(elementwise_bytes, trials.values())
+        found["share"] = round(1 - left / eager, 3) if eager else None
+    for trial in trials.values():
         trial.schedule = None
-        timers[label] = lambda trial=trial: [time_step(trial)]
-    seconds = interleaved_medians(timers, rounds=9)
-    return round(seconds["eager"] / seconds["compiled"], 2)
+    timers = {label: lambda trial=trial: [time_step(trial)] for label, trial in trials.items()}
+    is_slow = time_step(trials["eager"]) > 0.02
+    seconds = interleaved_medians(timers, rounds=7 if is_slow else 41)
+    speed_up = round(seconds["eager"] / seconds["compiled"], 2)
+    return found | {"speed-up": speed_up, "route": route_of(trials["compiled"])}
 
 
-def examine(cls: type, timed: bool = False) -> dict[str, Any]:
+def route_of(trial: Trial) -> str:
+    stepper = stepper_of(trial.optimizer)
+    return "wrapper" if stepper.inner_steppers(trial.optimizer) else stepper.tracer.account.route.value
+
+
+def examine(cls: type, sizes: Sequence[str] = ()) -> dict[str, Any]:
+    """Parity is checked with kernels forced, since the problem is too small for them to pay."""
     try:
         make, problem, eager = working_setup(cls)
     except Exception as error:
@@ -112,35 +143,46 @@ def examine(cls: type, timed: bool = False) -> dict[str, Any]:
     exact = {}
     with contextlib.suppress(Exception):  # A class that does not run in float64 gets the plain tolerance.
         exact = problem.outcome(make, exact=True, steps=STEPS)
-    judged, judge = problem.trial(make).train(1), Elementwise()
-    for _ in range(12):
-        with judged.next_step(follow_schedule=False) as step, judge:
-            step()
-    torch.compiler.reset()
     try:
-        compiled = problem.trial(lambda params: oc.compile(make(params))).train(STEPS)
+        compiled = problem.trial(lambda params: oc.compile(make(params), backend="cpp")).train(STEPS)
+        wrong = differences(outcome_of(compiled), {"eager": eager}, exact, torch.float32)
+        result = {"wrong": wrong, "route": route_of(compiled), "kernels": compiled.count_launches().kernels}
+        for size in sizes:
+            shapes = [x for x in SIZES[size] if len(x) == 2 or any(len(own) != 2 for own in problem.shapes)]
+            result[size] = measure(make, replace(problem, shapes=shapes), counts_bytes=size == "large")
     except Exception as error:
-        return {
-            "elementwise": judge.verdict,
-            "wrong": [f"{type(error).__name__}: {error}"[:300]],
-            "settles": False,
-        }
-    wrong = differences(outcome_of(compiled), {"eager": eager}, exact, torch.float32)
-    launches, tracer = compiled.count_launches(), compiled.tracer
-    return {
-        "elementwise": judge.verdict,
-        "wrong": wrong,
-        "graphs": tracer.graphs,
-        "launches": launches.count,
-        "settles": tracer.graphs <= 4 and 0 < launches.kernels <= launches.total <= 2,
-        "speed-up": speed_up(make, problem) if timed and launches.kernels else None,
-        "reason": tracer.reason,
-    }
+        return {"wrong": [f"{type(error).__name__}: {error}"[:300]], "route": "failed"}
+    return result | {"refusal": str(compiled.tracer.account.refusal or "")}
+
+
+def summarise(results: dict[str, dict[str, Any]], sizes: Sequence[str]) -> None:
+    ran = {name: result for name, result in results.items() if "skipped" not in result}
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, result in results.items():
+        counts = Counter(exported=1)
+        if name in ran:
+            is_fused = (result.get("large", {}).get("share") or 0) >= 0.9
+            counts.update(
+                {"ran": 1, "wrong": bool(result["wrong"]), result["route"]: 1, "90% fused": is_fused}
+            )
+        for row in (name.partition(".")[0], "all"):
+            totals[row].update(counts)
+    for row, counts in totals.items():
+        print(row, dict(counts))
+    for size in sizes:
+        ratios = sorted((x[size]["speed-up"], name) for name, x in ran.items() if size in x)
+        median, slower = statistics.median(x for x, _ in ratios), [x for x in ratios if x[0] < 0.95]
+        print(
+            f"{size}: speed-up {ratios[0][0]} to {ratios[-1][0]}, median {median:.2f}; under 0.95: {slower}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as timm.Lion; default: all")
+    parser.add_argument(
+        "--sizes", nargs="*", choices=SIZES, default=list(SIZES), help="to time; default: all"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -148,22 +190,12 @@ def main() -> None:
     for name, cls in exported().items():
         if not args.names or name in args.names:
             with contextlib.redirect_stdout(io.StringIO()):
-                results[name] = examine(cls, timed=True)
+                results[name] = examine(cls, args.sizes)
             print(name, json.dumps(results[name]), flush=True)
-    totals = Counter(exported=len(results))
-    for result in (result for result in results.values() if "skipped" not in result):
-        totals.update(ran=1, wrong=bool(result["wrong"]), elementwise=result["elementwise"])
-        totals.update({"elementwise and settled": result["elementwise"] and result["settles"]})
-        totals.update({"ran a kernel": isinstance(result.get("launches"), int)})
-    print(dict(totals))
-    for label, settles in (("settled", True), ("partly fused", False)):
-        ratios = [r["speed-up"] for r in results.values() if r.get("speed-up") and r["settles"] == settles]
-        if ratios:
-            spread = f"{min(ratios)} to {max(ratios)}, median {statistics.median(ratios):.2f}"
-            print(f"speed-up of the {len(ratios)} {label}: {spread}")
+    summarise(results, args.sizes)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
-    raise SystemExit(bool(totals["wrong"]))
+    raise SystemExit(any(result.get("wrong") for result in results.values()))
 
 
 if __name__ == "__main__":

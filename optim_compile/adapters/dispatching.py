@@ -25,6 +25,9 @@ OVERRIDE_TESTS = (
 )
 # These only read a setting.
 SETTINGS = (torch._C._get_privateuse1_backend_name, torch._C._get_tracing_state)
+CAPTURE_CHECKS = [
+    x for name, x in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")
+]
 _CPU = torch.device("cpu")
 _DYNAMO_SWITCH = torch._C._dynamo.eval_frame.set_eval_frame
 _FUNCTION_HOMES = (torch._C._VariableFunctions, torch._C._linalg, torch._C._special, torch._C._nn)

@@ -11,13 +11,14 @@ from .fusion.effects import Effect
 from .fusion.layout import Layout
 from .fusion.planning import KernelStage, Plan
 
-EAGER_OP = 3.5
+EAGER_OP = 4.0
 # Eager is taken to find its tensors in cache, so that the gain is not overestimated.
 _BYTES_PER_MICROSECOND = {"cpu": 40_000, "cuda": 2_000_000}
 # On smaller tensors, holding an op back costs more than it can save.
 LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
 
-_REPLAY, _KIND, _MEMBER, _LINE, _LAUNCH = 35.0, 14.0, 2.5, 0.05, 22.0
+# A replay's fixed cost is about that of torch's wrapper around `step`, which compiling saves.
+_REPLAY, _KIND, _MEMBER, _LINE, _LAUNCH = -6.0, 6.0, 0.5, 0.03, 14.0
 _SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 6.0, 2.0, 35.0, 30.0, 70.0, 60.0
 
 

@@ -15,29 +15,12 @@ from optim_compile.step.method_code import is_stub
 from optim_compile.step.stepper import Closure, CompileSettings, Stepper
 from optim_compile.step.unfused import Admission, has_gradients
 
-Args = tuple[Any, ...]
-Keywords = dict[str, Any]
-Run = Callable[[Args, Keywords], Any]
-
-
-def closure_in(args: Args, kwargs: Keywords) -> Closure | None:
-    closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-    return closure if callable(closure) else None
-
-
-def run_with_closure(run: Run, args: Args, kwargs: Keywords, closure: Closure | None) -> Any:
-    """Passes `closure` in the place of the one that the arguments have."""
-    if closure is None:
-        return run(args, kwargs)
-    if args and callable(args[0]):
-        return run((closure, *args[1:]), kwargs)
-    return run(args, kwargs | {"closure": closure})
+from .closures import Args, Keywords, Run, closure_in, run_with_closure
+from .tracer import Tracer
 
 
 class TracedStepper(Stepper):
     def __init__(self, optimizer: Optimizer, settings: CompileSettings, step: Callable[..., Any]) -> None:
-        from .tracer import Tracer  # It imports most of Dynamo.
-
         super().__init__(optimizer, settings)
         self.written_step = core.without_hooks(step)
         self.tracer = Tracer(self.name, self.written_step, settings)

@@ -19,6 +19,7 @@ from optim_compile.step.stepper import CompileSettings
 
 from . import costs
 from .account import Account, Cause, Route
+from .closures import closure_in, with_closure
 from .deferring.mode import Deferral
 from .deferring.pending import Plans
 from .replay.interpreter import ClosureResult
@@ -35,15 +36,8 @@ class _Replayed(BaseException):
     """Ends the real step inside its closure, once a replay has done the rest."""
 
 
-def _closure_of(call: StepCall) -> Callable[[], Any] | None:
-    closure = call.args[0] if call.args else call.kwargs.get("closure")
-    return closure if callable(closure) else None
-
-
 def _with_closure(call: StepCall, closure: Callable[..., Any]) -> StepCall:
-    if call.args:
-        return call._replace(args=(closure, *call.args[1:]))
-    return call._replace(kwargs=call.kwargs | {"closure": closure})
+    return StepCall(call.step, call.optimizer, *with_closure(call.args, call.kwargs, closure))
 
 
 def _as_written(call: StepCall) -> Any:
@@ -82,7 +76,7 @@ class Tracer:
             self.account = Account()
             return _as_written(call)
         self._replayer.count_step()
-        if (args or kwargs) and (closure := _closure_of(call)):
+        if (args or kwargs) and (closure := closure_in(call.args, call.kwargs)):
             return self._step_with_closure(call, closure)
         replay = self._replayer.prepare(call)
         return self._without_replay(call) if replay is None else self._run(replay)
@@ -102,10 +96,10 @@ class Tracer:
         if before is None:
             return self._without_replay(call)
 
-        def evaluate_and_replay() -> Any:
+        def evaluate_and_replay(*args: object, **kwargs: object) -> Any:
             nonlocal is_first_call
             was_first, is_first_call = is_first_call, False
-            loss = closure()
+            loss = closure(*args, **kwargs)
             if was_first and replayer.has_same_prologue(traced, before):
                 result.loss = loss
                 with torch.set_grad_enabled(grad_mode):
@@ -168,7 +162,7 @@ class Tracer:
         if self._plans.obstacle:
             self._report("the step", Cause(self._plans.obstacle))
         deferral = Deferral(self._name, self._plans, least_size)
-        if closure := _closure_of(call):
+        if closure := closure_in(call.args, call.kwargs):
             call = _with_closure(call, deferral.paused()(closure))
         result = deferral.run(partial(_as_written, call))
         self.account, self._refused_steps = replace(self._replayer.failure, route=Route.DEFERRED), 0

@@ -122,17 +122,16 @@ def refuse_freed(name: str, values: Iterable[object]) -> None:
         raise freed_error(name)
 
 
-def refuse_freed_in(optimizer: Optimizer, gradients: bool = True, only_key: str | None = None) -> None:
+def refuse_freed_in(optimizer: Optimizer, gradients: bool = True) -> None:
     """For a step that reads or writes some tensors before any launch has seen them all.
 
-    With `gradients` it checks the parameters that have one, and otherwise all parameters. Of their state
-    it checks all, or `only_key`.
+    With `gradients` it checks the parameters that have one, and otherwise all parameters.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if gradients:
         params = [param for param in params if param.grad is not None]
     values: list[object] = [*params, *(param.grad for param in params if gradients)]
     for own in filter(None, map(optimizer.state.get, params)):
-        for value in own.values() if only_key is None else [own.get(only_key)]:
+        for value in own.values():
             values += value if isinstance(value, list) else (value,)
     refuse_freed(type(optimizer).__name__, values)

@@ -114,20 +114,15 @@ class _Encoder:
         assert op.effect.call is not None and op.effect.common_dtype is not None
         if not isinstance(leaf, (TensorSlot, NumberSlot)):
             return leaf
-        name, common, device = op.effect.call.name, op.effect.common_dtype, op.results[0].layout.device
+        name, common = op.effect.call.name, op.effect.common_dtype
         item = op.operands[leaf.index] if isinstance(leaf, TensorSlot) else op.numbers[leaf.index]
         value, cell = self.register(item), item if isinstance(item, Cell) else None
         if cell in self.fused.borrowed and cell and cell.layout.dtype == torch.bool:
             return self.converted("same", value, torch.bool)
         if name == "mul_by_reciprocal" and place == 0:
             return self.converted("reciprocal", value, common)
-        if cell and (cell.layout.dtype in (common, torch.bool) or not cell.is_scalar):
-            return value
-        if common.itemsize == 2 or (name in elementwise.COMPARISONS and common == torch.float32):
-            is_number = cell is None or cell.layout.device != device
-            if not op.effect.reduces and elementwise.rounds_operand(name, place, is_number, device):
-                return self.converted("same", value, common)
-        return value
+        is_widened = cell and common == torch.float64 and cell.layout.dtype not in (common, torch.bool)
+        return self.converted("same", value, common) if is_widened or leaf in op.effect.rounded else value
 
     def add(self, op: Op) -> None:
         assert op.effect.call is not None

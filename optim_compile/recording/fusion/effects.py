@@ -17,16 +17,16 @@ from . import elementwise, reducing
 from .elementwise import Call
 from .forms import SPELLINGS, Form, NumberSlot, TensorSlot, Unrecordable
 from .layout import Layout
+from .rounding import rounded_operands
 
 # Beside pointwise ops and views, these never fail on a value, and their results' shapes depend on none.
 _SAFE_OP_NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot addr linalg_qr trace tril triu diag_embed flip roll repeat
     sum mean amax amin max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
     count_nonzero argmax argmin sort topk median cat stack constant_pad_nd _softmax _unsafe_view
-    clone copy _to_copy fill zero lift_fresh lift_fresh_copy masked_fill where eye arange scalar_tensor
-    empty zeros ones full empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
+    squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty
 """
-_SAFE_OPS = frozenset(_SAFE_OP_NAMES.split())
+_SAFE_OPS = elementwise.NAMES.union(_SAFE_OP_NAMES.split())
 _INTEGER_DIVISIONS = ("div", "remainder", "fmod", "floor_divide")
 # Torch reads a 0-d tensor that is given for a scale or a bound. A kernel takes it as an operand.
 _TAKE_TENSOR_AS_NUMBER = ("add", "sub", "addcmul", "addcdiv", "clamp", "clip", "fill", "full_like")
@@ -47,6 +47,7 @@ class Effect:
     written: tuple[int, ...]
     call: Call | None  # It is None unless a kernel can compute the first result. Its leaves are slots.
     common_dtype: torch.dtype | None  # This is the dtype to which the operands of `call` are promoted.
+    rounded: frozenset[Any]  # These slots of `call` are rounded to that dtype first.
 
     @property
     def name(self) -> str:
@@ -184,9 +185,10 @@ def _effect_or_reason(form: Form, default_dtype: torch.dtype, autocast: object) 
             results, container, written = _try_in_miniature(form) or _try_out(form, form.layouts)
             call = _call_of(form, results[0], written) if container is None else None
             common = _common_dtype(form, call, results[0].layout) if call else None
+            rounded = rounded_operands(form, call, common) if call and common else frozenset()
     except Unrecordable as error:
         return str(error)
-    return Effect(form, tuple(results), container, tuple(written), call, common)
+    return Effect(form, tuple(results), container, tuple(written), call, common, rounded)
 
 
 def effect_of(form: Form) -> Effect:

@@ -80,14 +80,3 @@ def canonical(
     if name not in FUNCTIONS or kwargs.pop("rounding_mode", None) is not None:
         return None
     return Call(name, args, kwargs)
-
-
-def rounds_operand(name: str, place: int | str, is_number: bool, device: torch.device) -> bool:
-    """Whether eager rounds a single value to half precision before it meets a tensor of that dtype."""
-    if name in COMPARISONS:
-        return True
-    if name == "same" or (is_number and device.type != "cpu"):
-        return False
-    if name in ("mul", "div", "mul_by_reciprocal"):
-        return place == 0 and not (is_number and name == "mul")
-    return not ((name.startswith("addc") and place == "value") or (name == "lerp" and is_number))

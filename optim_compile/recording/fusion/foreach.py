@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forms import Unrecordable
+from .forms import Unrecordable, mul_in_list
 from .layout import Layout
 
 PREFIX = "_foreach_"
@@ -25,6 +25,7 @@ class Unrolled:
         layout_of: Callable[[Any], Layout | None],
     ) -> None:
         name, self._kwargs = function.__name__.removeprefix(PREFIX), dict(kwargs)
+        self._layout_of = layout_of
         self._args = [*args, *(self._kwargs.pop(key) for key in _KEYWORDS if key in kwargs)]
         self._places = [at for at, arg in enumerate(self._args) if is_list(arg)]
         self.lists, self.is_in_place = [self._args[at] for at in self._places], name.endswith("_")
@@ -44,6 +45,9 @@ class Unrolled:
         args = self._args.copy()
         for at, item in zip(self._places, items):
             args[at] = item
+        if self._function is Tensor.mul_ and len(args) == 2 and self._layout_of(args[1]) is None:
+            layout = self._layout_of(args[0])
+            return mul_in_list if layout and layout.dtype.itemsize == 2 else Tensor.mul_, args, self._kwargs
         return (
             (self._function, args[:3], {"value": args[3]})
             if self._has_scale

@@ -30,8 +30,14 @@ class Spelling(NamedTuple):
     is_method: bool
 
 
+def mul_in_list(tensor: Tensor, number: float) -> Tensor:
+    """In half precision, this form of the op rounds its number where `mul_` does not."""
+    torch._foreach_mul_([tensor], number)
+    return tensor
+
+
 def _spellings() -> dict[object, Spelling]:
-    found: dict[object, Spelling] = {}
+    found: dict[object, Spelling] = {mul_in_list: Spelling("mul", True)}
     for name in elementwise.NAMES | reducing.NAMES:
         for home, attribute in [(h, a) for h in (torch, Tensor) for a in (name, f"{name}_", f"__{name}__")]:
             if callable(function := getattr(home, attribute, None)) and not isinstance(function, type):

@@ -17,8 +17,8 @@ _LONGEST = 160  # A longer kernel would take too long to build.
 @lru_cache(maxsize=4096)
 def _domain_in(frame: Layout, layout: Layout) -> Domain | None:
     """Where two domains have one shape, they hold the same numbers, and the wider serves for both."""
-    if not layout.shape:
-        return Domain.TENSOR if frame.shape else Domain.ELEMENT
+    if layout.size == 1 and (len(layout.shape) < 2 or frame.size == 1):
+        return Domain.ELEMENT if frame.size == 1 else Domain.TENSOR
     if layout.device != frame.device:
         return None
     if layout.is_like(frame):
@@ -40,7 +40,9 @@ def _own_cells(op: Op, tape: Tape) -> list[Cell]:
 
 def frame_of(op: Op, tape: Tape) -> Layout:
     """The layout over whose elements the op loops."""
-    return max((cell.layout for cell in _own_cells(op, tape)), key=lambda x: (len(x.shape), x.size))
+    return max(
+        (cell.layout for cell in _own_cells(op, tape)), key=lambda x: (x.size != 1, len(x.shape), x.size)
+    )
 
 
 def obstacle_of(op: Op, tape: Tape) -> str | None:
@@ -63,8 +65,10 @@ def obstacle_of(op: Op, tape: Tape) -> str | None:
             if layout.shape == frame.shape:
                 return "its tensors do not share one dense layout"
             return "tensors of different shapes are broadcast"
-    if op.effect.reduces and (not frame.size or (op.results[0].layout.shape and frame.order != ())):
-        return "rows and columns are reduced only in contiguous matrices that are not empty"
+    if op.effect.reduces and op.operands[0].tape is not tape:
+        return "a tensor is shared by all parameters"
+    if op.effect.reduces and (frame.size < 2 or (op.results[0].layout.shape and frame.order != ())):
+        return "a kernel reduces only dense tensors of several elements, and rows only in contiguous ones"
     return None
 
 
@@ -74,7 +78,7 @@ class Fused:
         self.frame: Layout | None = None
 
     def _frame_with(self, op: Op) -> Layout:
-        return self.frame if self.frame and self.frame.shape else frame_of(op, self.tape)
+        return self.frame if self.frame and self.frame.size != 1 else frame_of(op, self.tape)
 
     def takes(self, op: Op) -> bool:
         frame, own = self._frame_with(op), frame_of(op, self.tape)
@@ -82,7 +86,7 @@ class Fused:
             op.effect.reduces and op.results[0].is_scalar and not own.is_like(frame)
         ):
             return False
-        if self.frame and not own.shape and not self.frame.shape and own.device != self.frame.device:
+        if self.frame and own.size == self.frame.size == 1 and own.device != self.frame.device:
             return False
         return all(_domain_in(frame, cell.layout) is not None for cell in _own_cells(op, self.tape))
 

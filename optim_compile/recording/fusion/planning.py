@@ -94,6 +94,12 @@ class _Scheduler:
             self._uses[cell.base].append((stage, cell, writes))
 
 
+def _extent_of(cell: Cell, fused: Fused) -> Extent:
+    """Tensors of one element need not have one shape, so only the first of them counts for the elements."""
+    is_single = fused.frame is not None and fused.frame.size == 1
+    return Extent.COUNTER if is_single and cell is not fused.operands[0] else _EXTENTS[fused.domain_of(cell)]
+
+
 def _starts_state(op: Op, ops: Sequence[Op], kept: Collection[Cell]) -> bool:
     """Torch makes new state, so that the first step can use the kernel of the later ones."""
     if op.effect.call is None or op.effect.call.name != "same" or not op.made or op.made[0] not in kept:
@@ -159,7 +165,7 @@ class Plan:
             return kernel
         # No column counts as written, since a launch would then bump the versions that `.data` hides.
         columns = (
-            Column(_EXTENTS[fused.domain_of(cell)], cell.layout.dtype, False, at)
+            Column(_extent_of(cell, fused), cell.layout.dtype, False, at)
             for at, cell in enumerate(fused.operands)
         )
         signature = Signature(tuple(columns), device, Order.MATRICES if fused.uses_axes else Order.DENSE)
@@ -191,7 +197,7 @@ class Plan:
             in_memory = (
                 stage.outputs if isinstance(stage, KernelStage) else [c for x in stage.ops for c in x.made]
             )
-            self.has_temporaries |= any(not (c.is_scalar or c.viewed or c in kept) for c in in_memory)
+            self.has_temporaries |= any(not (c.layout.size == 1 or c.viewed or c in kept) for c in in_memory)
             if isinstance(stage, KernelStage):
                 stage.dropped = last_used_by(stage.ops)
             else:

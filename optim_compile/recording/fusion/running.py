@@ -76,7 +76,7 @@ def _run_torch_stage(stage: TorchStage, plan: Plan, batch: Batch) -> None:
 
 def _allocate(cell: Cell, batch: Batch) -> list[Tensor]:
     layout, model = cell.layout, cell.tape.model
-    if model is None or cell.is_scalar:
+    if model is None or layout.size == 1:
         return [layout.empty() for _ in batch.rows]
     return [torch.empty_like(x, dtype=layout.dtype) for x in batch.columns[model.index]]
 

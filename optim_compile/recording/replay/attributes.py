@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+from abc import ABCMeta
 from collections.abc import Callable
 from operator import attrgetter
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import prelude
 from .heap import Heap
 from .script import Expression
 from .values import (
@@ -21,6 +23,7 @@ from .values import (
     ObjectValue,
     Outside,
     Refusal,
+    Stacked,
     Stage,
     Super,
     TensorValue,
@@ -71,6 +74,10 @@ class Attributes:
             if name == "grad" or name in ("dtype", "device", "ndim", "layout") or name.startswith("is_"):
                 found = self.script.fix(self._of_tensor(owner.value, name))
                 return self.heap.loops.from_outside(found)
+        if isinstance(owner, Stacked) and name in ("dtype", "device"):
+            return getattr(owner.layout, name)
+        if isinstance(owner, Stacked) and callable(getattr(Tensor, name, None)):
+            return Method(owner, name)
         if isinstance(owner, ObjectValue):
             return self._of_object(owner, name)
         if isinstance(owner, Super):
@@ -100,7 +107,7 @@ class Attributes:
         raise unsupported(f"reads `{name}` of", owner)
 
     def _of_object(self, owner: ObjectValue, name: str) -> Any:
-        cls = type(owner.real)
+        cls = owner.type
         found = _in_class(cls.__mro__, name)
         if name == "__class__" and found is vars(object)[name]:
             return cls
@@ -117,15 +124,32 @@ class Attributes:
             is_hidden or not (is_plain or is_shadowed) or not _has_plain(cls, "__getattribute__")
         ):
             raise unsupported(f"reads `{name}` of", owner)
-        return self._load(owner, owner.real, name)
+        if owner.name:
+            return self._load(owner, owner.real, name)
+        value = self._load(cls, cls, name) if found is not MISSING else MISSING
+        return Method(owner, value) if type(found) is FunctionType else value
 
     def _of_super(self, owner: Super, name: str) -> Any:
-        classes = type(owner.receiver.real).__mro__
-        later = classes[classes.index(owner.cls) + 1 :]
-        if not isinstance(_in_class(later, name), _BINDING):
+        classes = owner.receiver.type.__mro__
+        found = _in_class(classes[classes.index(owner.cls) + 1 :], name)
+        if not isinstance(found, _BINDING) and found is not object.__init__:
             raise Refusal(f"it reads `{name}` through `super()`")
-        real = getattr(super(owner.cls, owner.receiver.real), name)
-        return self.heap.load(real, "getattr(super({}, {}), {})", owner.cls, owner.receiver, name)
+        if found is object.__init__:
+            return Method(owner.receiver, prelude.initialise)
+        real = getattr(super(owner.cls, owner.receiver.type), name)
+        value = self.heap.load(real, "getattr(super({}, {}), {})", owner.cls, owner.receiver.type, name)
+        return Method(owner.receiver, value) if type(found) is FunctionType else value
+
+    def new_object(self, cls: type, args: list[Any], kwargs: dict[str, Any]) -> ObjectValue:
+        """For a class whose instances are no more than their attributes."""
+        hooks = ("__del__", "__slots__", "__getattr__")
+        is_plain = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__ and cls is not object
+        if not is_plain or inspect.isabstract(cls) or any(hasattr(cls, hook) for hook in hooks):
+            raise Refusal(f"it makes a `{cls.__name__}`, which a trace cannot stand in for")
+        made, initialise = ObjectValue(self.heap.loops.scope, cls), cls.__init__  # type: ignore[misc]
+        initialise = prelude.initialise if initialise is object.__init__ else self._load(cls, cls, "__init__")
+        self._call(initialise, [made, *args], kwargs)
+        return made
 
     def _of_tensor(self, tensor: TensorValue, name: str) -> Any:
         if tensor.may_be_number:
@@ -166,16 +190,16 @@ class Attributes:
         return Method(tensor, name)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        if not isinstance(owner, (ObjectValue, TensorValue)) or not owner.name:
+        if not (isinstance(owner, ObjectValue) or (isinstance(owner, TensorValue) and owner.name)):
             raise unsupported(f"sets `{name}` of", owner)
-        cls = type(owner.real)
+        cls = type_of(owner)
         found = _in_class(cls.__mro__, name)
         is_plain = not hasattr(found, "__set__") or isinstance(found, MemberDescriptorType) or cls is CellType
         if isinstance(owner, TensorValue):
             is_plain = found is MISSING or (name == "grad" and value is None)
         if not is_plain or not _has_plain(cls, "__setattr__"):
             raise unsupported(f"sets `{name}` of", owner)
-        if found is MISSING and not hasattr(owner.real, "__dict__"):
+        if owner.name and not hasattr(found, "__set__") and not hasattr(owner.real, "__dict__"):
             raise Refusal("it raises AttributeError")
         self.heap.write(owner, "setattr({}, {}, {})", name, value)
         owner.attributes[name] = value

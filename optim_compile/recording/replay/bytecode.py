@@ -52,6 +52,8 @@ _BY_VALUE = _table("""
     build_dict BUILD_MAP
     build_keyed_dict BUILD_CONST_KEY_MAP
     build_slice BUILD_SLICE
+    build_string BUILD_STRING
+    format FORMAT_WITH_SPEC
     list_append LIST_APPEND
     list_extend LIST_EXTEND
     set_update SET_UPDATE
@@ -96,6 +98,7 @@ _FIXED: dict[str, list[tuple[str, Any]]] = {
     "INTRINSIC_UNARY_POSITIVE": [("unary", "+")],
     "INTRINSIC_LIST_TO_TUPLE": [("list_to_tuple", None)],
     "TO_BOOL": [("negate", None), ("negate", None)],
+    "FORMAT_SIMPLE": [("constant", ""), ("format", None)],
     "DUP_TOP": [("copy", 1)],
     "DUP_TOP_TWO": [("copy", 2), ("copy", 2)],
     "BINARY_SLICE": [("build_slice", 2), ("subscript", None)],
@@ -139,6 +142,8 @@ def _translate(code: CodeType, found: dis.Instruction) -> Iterator[tuple[str, An
         yield from (("attribute", found.argrepr), ("push_null", None))
     elif name == "LOAD_COMMON_CONSTANT":
         yield "constant", (AssertionError, NotImplementedError, tuple, all, any)[flags]
+    elif name == "FORMAT_VALUE" and not flags & 3:
+        yield from _FIXED["FORMAT_SIMPLE"][bool(flags & 4) :]
     elif name == "RETURN_CONST":
         yield from (("constant", value), ("return", None))
     elif name in ("KW_NAMES", "CALL_KW", "CALL_FUNCTION_KW", "CALL_FUNCTION"):

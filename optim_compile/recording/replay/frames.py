@@ -11,6 +11,7 @@ from .dicts import Dicts
 from .lists import Lists
 from .loops import Loops
 from .operators import Operators
+from .stacks import Stacks
 from .values import (
     DONE,
     MISSING,
@@ -21,6 +22,7 @@ from .values import (
     Refusal,
     Scoped,
     TensorValue,
+    Var,
     Variable,
     is_data,
     unsupported,
@@ -29,10 +31,11 @@ from .values import (
 _UNKNOWN = {
     "STORE_GLOBAL": "it sets a global variable",
     "IMPORT_NAME": "it imports a module",
-    **dict.fromkeys(
-        ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE"), "it formats a string"
-    ),
 }
+
+
+def _number_type(value: Any) -> type:
+    return type(value.value if isinstance(value, Var) else value)
 
 
 class Machine(Protocol):
@@ -40,6 +43,7 @@ class Machine(Protocol):
     lists: Lists
     dicts: Dicts
     operators: Operators
+    stacks: Stacks
     attributes: Attributes
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -236,10 +240,15 @@ class Frame:
             return False
         if symbol not in ("+", "+=") or (symbol == "+=" and isinstance(left, TensorValue)):
             return False
-        if left is not variable.value or variable in loop.current or not self.heap.tensors.can_be_term(right):
+        if left is not variable.value or variable in loop.current:
+            return False
+        if self.heap.tensors.can_be_term(right):
+            self.heap.tensors.add_term(variable, right)
+        elif _number_type(left) is int and _number_type(right) is int:
+            loop.totals[variable].append((self.loops.scope, self.heap.script.fix(right)))
+        else:
             return False
         loop.read[variable] -= 1
-        self.heap.tensors.add_term(variable, right)
         self.at += 1
         return True
 
@@ -302,6 +311,12 @@ class Frame:
 
     def _build_slice(self, count: int) -> None:
         self.stack.append(slice(*self._take(count)))
+
+    def _format(self, _: object) -> None:
+        self.stack.append(self.heap.script.compute(format, *self.heap.script.fix(tuple(self._take(2)))))
+
+    def _build_string(self, count: int) -> None:
+        self.stack.append("".join(self._take(count)))
 
     def _list_append(self, depth: int) -> None:
         value = self.stack.pop()

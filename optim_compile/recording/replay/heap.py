@@ -99,7 +99,7 @@ class Heap:
         elif kind in (dict, defaultdict, OrderedDict):
             value = DictValue(scope, {}, name=name, real=real)
         else:
-            value = ObjectValue(scope, name=name, real=real)
+            value = ObjectValue(scope, kind, name=name, real=real)
         scope.loaded[id(real)] = value
         return value
 

@@ -24,6 +24,7 @@ from .loops import CARRIED, Loops
 from .methods import call_method
 from .operators import Operators
 from .script import Script
+from .stacks import Stacks
 from .tensors import Tensors
 from .values import (
     DONE,
@@ -35,6 +36,7 @@ from .values import (
     ObjectValue,
     Refusal,
     Scoped,
+    Stacked,
     Super,
     TensorValue,
     unsupported,
@@ -93,7 +95,8 @@ class Interpreter:
         self.tensors = Tensors(self.loops, self.place_in_source)
         self.heap = Heap(self.tensors, samples, parameter_ids)
         self.lists, self.dicts = Lists(self.heap), Dicts(self.heap)
-        self.operators, self.attributes = Operators(self.lists, self.dicts), Attributes(self.heap, self.call)
+        self.stacks = Stacks(self.lists)
+        self.operators, self.attributes = Operators(self.stacks, self.dicts), Attributes(self.heap, self.call)
         self.frames: list[Frame] = []
         self._instructions, self._stops_at_closure, self.has_called_closure = 0, stops_at_closure, False
 
@@ -143,7 +146,9 @@ class Interpreter:
         if dispatching.is_native_op(function) or (
             is_python and function.__globals__["__name__"] in _OP_MODULES
         ):
-            return self.tensors.call(function, [*map(self._read_lists, args)], kwargs)
+            return self.stacks.call(function, [*map(self._read_lists, args)], kwargs)
+        if isinstance(function, type):
+            return self.attributes.new_object(function, args, kwargs)
         if not is_python:
             raise Refusal(f"it calls `{name}`, which a trace cannot stand in for")
         return self._call_python(function, args, kwargs)
@@ -190,7 +195,7 @@ class Interpreter:
         return Generator(self.loops.scope, frame) if frame.is_generator else self._run(frame)[0]
 
     def _call_object(self, callee: ObjectValue, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        cls = type(callee.real)
+        cls = callee.type
         if cls is not ClosureResult:
             if type(inspect.getattr_static(cls, "__call__", None)) is not FunctionType:
                 raise unsupported("calls", callee)
@@ -216,6 +221,8 @@ class Interpreter:
     def iterator(self, value: Any) -> Any:
         if isinstance(value, (ListIterator, Generator)):
             return value
+        if isinstance(value, Stacked):
+            value = self.stacks.split(value, ())
         if isinstance(value, DictValue):
             value = DictView(self.loops.scope, value, "keys")
         if not isinstance(value, DictView):

@@ -94,13 +94,9 @@ def _type(machine: Machine, value: Any) -> type:
 def _is_instance(machine: Machine, value: Any, classes: Any) -> bool:
     if isinstance(classes, ObjectValue) and type(classes.real).__name__ in ("UnionType", "Union"):
         classes = machine.lists.heap.load(classes.real.__args__, "{}.__args__", classes)
-    if isinstance(value, Loaded) and value.name and not isinstance(classes, Loaded):
-        if (
-            isinstance(value, TensorValue) and classes is not torch.Tensor
-        ):  # An attribute can make a `Parameter`.
-            return machine.lists.heap.load(
-                isinstance(value.real, classes), "isinstance({}, {})", value, classes
-            )
+    # An attribute can make any tensor a `Parameter`.
+    if isinstance(value, TensorValue) and value.name and classes is not torch.Tensor:
+        return machine.lists.heap.load(isinstance(value.real, classes), "isinstance({}, {})", value, classes)
     return issubclass(_type(machine, value), classes)
 
 
@@ -235,6 +231,12 @@ def _is_callable(machine: Machine, value: Any) -> bool:
     return isinstance(value, (Function, Method)) or any("__call__" in vars(x) for x in type_of(value).__mro__)
 
 
+def _check_capture(machine: Machine, optimizer: Any) -> None:
+    """Torch's check does nothing unless a CUDA graph is being captured."""
+    if _setting(core.is_capturing, machine):
+        raise Refusal("a CUDA graph is being captured")
+
+
 def _interpreted(function: Any) -> Handler:
     return lambda machine, *args: machine.call(function, list(args), {})
 
@@ -246,7 +248,9 @@ HANDLERS: dict[Any, Handler] = {
         getattr(torch, x): partial(_as_method, x)
         for x in ("is_complex", "is_floating_point", "numel", "detach")
     },
+    **dict.fromkeys(dispatching.CAPTURE_CHECKS, _check_capture),
     len: _length,
+    set: lambda machine: frozenset(),
     type: _type,
     isinstance: _is_instance,
     getattr: _get_attribute,

@@ -14,6 +14,7 @@ from .values import (
     GradMode,
     ListValue,
     Refusal,
+    Stacked,
     TensorValue,
     Var,
     type_of,
@@ -50,7 +51,7 @@ def _of_tensor(
             return tensors.renamed(tensor, ".detach()")
         if name == "item":
             return tensors.counters.value_of(tensor.cell)
-    return tensors.call(getattr(Tensor, name), [tensor, *args], kwargs)
+    return machine.stacks.call(getattr(Tensor, name), [tensor, *args], kwargs)
 
 
 def _of_list(machine: Machine, items: ListValue, name: str, *args: Any) -> Any:
@@ -104,6 +105,8 @@ def _of_grad_mode(machine: Machine, manager: GradMode, name: str) -> None:
 def call_method(machine: Machine, receiver: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(receiver, TensorValue):
         return _of_tensor(machine, receiver, name, args, kwargs)
+    if isinstance(receiver, Stacked):
+        return machine.stacks.call(getattr(Tensor, name), [receiver, *args], kwargs)
     if isinstance(receiver, DictValue):
         return _of_dict(machine, receiver, name, args, kwargs)
     if isinstance(receiver, ListValue):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .dicts import Dicts
-from .lists import Lists
+from .stacks import Stacks
 from .values import (
     MISSING,
     SINGLETON_TYPES,
@@ -22,6 +22,7 @@ from .values import (
     Outside,
     Position,
     Refusal,
+    Stacked,
     TensorValue,
     Var,
     type_of,
@@ -34,6 +35,7 @@ _NAMES = {
     **{"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"},
 }
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_TENSORS = (TensorValue, Stacked)
 _UNARY = {"-": "neg", "+": "pos", "~": "invert"}
 # Torch's operators are these methods under another name.
 _METHODS = {
@@ -52,8 +54,9 @@ def _is_everything(index: Any) -> bool:
 
 
 class Operators:
-    def __init__(self, lists: Lists, dicts: Dicts) -> None:
-        self.lists, self.dicts, self.heap = lists, dicts, lists.heap
+    def __init__(self, stacks: Stacks, dicts: Dicts) -> None:
+        lists = self.lists = stacks.lists
+        self.stacks, self.dicts, self.heap = stacks, dicts, lists.heap
         self.script, self.tensors = lists.script, lists.heap.tensors
 
     def truth(self, value: Any) -> bool:
@@ -68,7 +71,7 @@ class Operators:
         if isinstance(value, ObjectValue):
             if type(value.real) is set:
                 return self.heap.load(bool(value.real), "bool({})", value)
-            if not any(hasattr(type(value.real), name) for name in ("__bool__", "__len__")):
+            if not any(hasattr(value.type, name) for name in ("__bool__", "__len__")):
                 return True
         return self.script.compute(bool, value)
 
@@ -85,13 +88,13 @@ class Operators:
             return self.heap.load(a.real is b.real, "({} is {})", a, b)
         if any(isinstance(x, (Outside, Position)) for x in (a, b)):
             raise Refusal("it singles out one parameter")
-        if isinstance(a, Loaded) or isinstance(b, Loaded):
-            return False
+        if isinstance(a, (Loaded, Stacked)) or isinstance(b, (Loaded, Stacked)):
+            return a is b
         raise unsupported("asks for the identity of", a)
 
     def unary(self, symbol: str, value: Any) -> Any:
-        if isinstance(value, TensorValue):
-            return self.tensors.call(_tensor_method(_UNARY[symbol]), [value])
+        if isinstance(value, _TENSORS):
+            return self.stacks.call(_tensor_method(_UNARY[symbol]), [value], {})
         return self.script.compute(getattr(operator, _UNARY[symbol]), value, template=f"{symbol}{{}}")
 
     def binary(self, symbol: str, left: Any, right: Any) -> Any:
@@ -99,13 +102,13 @@ class Operators:
         is_in_place = symbol not in _NAMES
         symbol = symbol.removesuffix("=") if is_in_place else symbol
         name = _NAMES[symbol]
-        if isinstance(left, TensorValue) or isinstance(right, TensorValue):
+        if isinstance(left, _TENSORS) or isinstance(right, _TENSORS):
             return self._on_tensors(name, left, right, is_in_place)
         if symbol in "+*" and any(isinstance(x, ListValue) or type(x) is tuple for x in (left, right)):
             return self._on_lists(symbol, left, right, is_in_place)
-        if symbol in ("==", "!=") and (left is None or right is None) and not isinstance(left, ObjectValue):
-            if not isinstance(right, ObjectValue):
-                return (left is right) == (symbol == "==")
+        has_object = isinstance(left, (ObjectValue, Outside)) or isinstance(right, (ObjectValue, Outside))
+        if symbol in ("==", "!=") and (left is None or right is None) and not has_object:
+            return (left is right) == (symbol == "==")
         left, right = self.plain(left), self.plain(right)
         return self.script.compute(
             getattr(operator, f"__{name}__"), left, right, template=f"{{}} {symbol} {{}}"
@@ -120,17 +123,17 @@ class Operators:
     def _on_tensors(self, name: str, left: Any, right: Any, is_in_place: bool) -> Any:
         if any(isinstance(x, (tuple, ListValue, str)) or x is None for x in (left, right)):
             raise Refusal("it applies an operator to a tensor and something that is no number")
-        if not isinstance(left, TensorValue):
+        if not isinstance(left, _TENSORS):
             if isinstance(left, Var):
                 self.script.fix_type(left)
             if type_of(left).__module__ == numpy.__name__ and name in _MIRRORED:
                 raise unsupported("compares a tensor with", left)
             name, left, right = _MIRRORED.get(name, f"r{name}"), right, left
-        elif is_in_place and not left.may_be_number and _tensor_method(f"i{name}"):
+        elif is_in_place and _tensor_method(f"i{name}"):
+            if isinstance(left, TensorValue) and left.may_be_number:
+                raise unsupported("changes", left)
             name = f"i{name}"
-        elif is_in_place and left.may_be_number:
-            raise unsupported("", left)
-        return self.tensors.call(_tensor_method(name), [left, right])
+        return self.stacks.call(_tensor_method(name), [left, right], {})
 
     def _on_lists(self, symbol: str, left: Any, right: Any, is_in_place: bool) -> Any:
         lists = self.lists
@@ -155,14 +158,21 @@ class Operators:
             if is_input or isinstance(value, Var) or self.script.is_plain(value := self.script.fix(value)):
                 real = value.real if is_input else value.value if isinstance(value, Var) else value
                 return self.heap.load(real in container.real, "({} in {})", value, container)
+        if container == frozenset() or (
+            self.lists.is_sequence(container) and not self.lists.parts(container)
+        ):
+            return False
         container, value = self.plain(container), self.plain(value)
         return self.script.compute(operator.contains, container, value)
 
     def item(self, container: Any, key: Any) -> Any:
         if isinstance(container, DictValue):
             return self.dicts.item(container, key)
-        if isinstance(container, TensorValue):
-            return self.tensors.call(Tensor.__getitem__, [container, key])
+        if isinstance(container, Stacked) and isinstance(getattr(key, "position", key), Position):
+            item = self.lists.item(container.items, key)
+            return self.tensors.call(Tensor.view, [item, ()])
+        if isinstance(container, _TENSORS):
+            return self.stacks.call(Tensor.__getitem__, [container, key], {})
         if isinstance(container, ObjectValue) and type(container.real) is numpy.ndarray:
             return self.lists.array_item(container, key)
         if not self.lists.is_sequence(container):

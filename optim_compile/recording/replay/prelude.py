@@ -70,3 +70,7 @@ def entries_of(mapping: Any, keys: Any, part: str) -> Iterator[Any]:
         yield key if part == "keys" else mapping[key] if part == "values" else (key, mapping[key])
         if keys_of(mapping) != keys:
             raise RuntimeError
+
+
+def initialise(instance: object) -> None:
+    """This is `object.__init__`."""

@@ -15,6 +15,7 @@ from .values import (
     Group,
     ListValue,
     Loaded,
+    ObjectValue,
     Refusal,
     Scope,
     Stage,
@@ -33,6 +34,12 @@ def _indented(lines: list[str], depth: int = 1) -> list[str]:
 
 def _listed(names: Any) -> str:
     return "(" + "".join(f"{name}, " for name in names) + ")"
+
+
+def _new_object(cls: type, attributes: dict[str, object]) -> object:
+    made: object = object.__new__(cls)
+    vars(made).update(attributes)
+    return made
 
 
 @dataclass
@@ -66,8 +73,8 @@ class Commit:
 
     def _build(self, value: Loaded) -> str:
         if isinstance(value, TensorValue):
-            if value.may_be_number or value.views:
-                raise unsupported("stores or returns a view of", value)
+            if value.may_be_number:
+                raise unsupported("stores or returns", value)
             source = next((x for x in self.scope.inputs if x.cell is value.cell), None)
             name = self.spell(source) if source else self.cells.setdefault(value.cell, self.script.new_name())
             text = name + value.derived_by
@@ -79,6 +86,9 @@ class Commit:
             )
         elif isinstance(value, ListValue) and not value.has_blocks and value.type is list:
             text = f"[{', '.join(map(self.spell, value.parts or ()))}]"
+        elif isinstance(value, ObjectValue):
+            attributes = self.spell(DictValue(value.scope, value.attributes))
+            text = f"{self.script.constant(_new_object)}({self.spell(value.type)}, {attributes})"
         else:
             raise Refusal("it keeps a list of all parameters")
         name = self.built[value] = self.script.new_name()

@@ -17,10 +17,10 @@ from ..fusion import elementwise, reducing
 from ..fusion.effects import Effect, effect_of
 from ..fusion.forms import SPELLINGS, Reader, form_of
 from ..fusion.layout import Layout, is_plain
-from ..fusion.tape import Op
+from ..fusion.tape import Cell, Op
 from .counters import Counters
 from .descriptions import stands_for_any_shape
-from .loops import Loops, Terms
+from .loops import CARRIED, Loops, Terms
 from .program import Gather, Program
 from .script import Expression
 from .values import Block, ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
@@ -42,6 +42,7 @@ class Tensors:
         self._reader = Reader(
             self.layout_if_tensor, lambda x: x.value if isinstance(x, Var) else x, self._fixed
         )
+        self.frozen: set[Cell] = set()  # Two copies stand for one tensor here, so neither may change.
         self.latest_op: Op | None = None
         loops.add_total = self._add_total
 
@@ -111,6 +112,8 @@ class Tensors:
             self.loops.note_read(tensor, tensor.cell.base)
             if at in effect.written:
                 self.loops.note_change(tensor)
+                if tensor.cell.base in self.frozen:
+                    raise Refusal("it changes a vector of all parameters' numbers after mixing them")
                 if source and source.real.is_inference() and not torch.is_inference_mode_enabled():
                     raise Refusal("it writes to an inference tensor")
                 if any(x.cell.base is tensor.cell.base and x.cell is not tensor.cell for x in operands):
@@ -130,15 +133,13 @@ class Tensors:
 
     def _holds_for_any_shape(self, effect: Effect, operands: list[TensorValue]) -> bool:
         scope, form = self.loops.scope, effect.form
-        own = [x.cell.layout for x in operands if x.cell.layout.shape and x.scope is scope]
-        made = [result.layout for result in effect.results if result.layout.shape]
+        own = [x.cell.layout for x in operands if not _is_number(x.cell.layout) and x.scope is scope]
+        made = [result.layout for result in effect.results if not _is_number(result.layout)]
         if not own and not made:
             return True
         if not own or not all(self._has_any_shape(scope, layout) for layout in (*own, *made)):
             return False
-        if any(
-            x.cell.layout.size != 1 or len(x.cell.layout.shape) > 1 for x in operands if x.scope is not scope
-        ):
+        if not all(_is_number(x.cell.layout) for x in operands if x.scope is not scope):
             return False
         literals = [value for _, value in (*form.args, *(arg for _, arg in form.kwargs))]
         if any(isinstance(x, torch.memory_format) and x is not torch.preserve_format for x in literals):
@@ -159,8 +160,6 @@ class Tensors:
         name = SPELLINGS[function].name if function in SPELLINGS else ""
         if function in _SUMS and isinstance(first, TensorValue) and self.loops.is_outer(first):
             return self._add_to_shared(function, args, kwargs)
-        if function is torch.stack and isinstance(first, ListValue) and first.has_blocks and len(args) == 1:
-            return self._stack(first) if not kwargs else self._fixed(first)
         if name in reducing.NAMES and isinstance(first, TensorValue):
             args, kwargs = (
                 (first, *map(self._fixed, args[1:])),
@@ -181,8 +180,9 @@ class Tensors:
             source = operands[at]
             if effect.results[0].is_source:
                 return source
-            if effect.results[0].layout == source.cell.layout and source.scope is scope:
-                return TensorValue(scope, source.cell, ".detach()", source.is_unversioned, source)
+            is_renaming = effect.results[0].layout == source.cell.layout and source.scope is scope
+            if is_renaming and not (source.cell.base in self._inputs and self.requires_grad(source)):
+                return TensorValue(scope, source.cell, ".detach()", source.is_unversioned)
         self._check_operands(effect, operands)
         places = [self._place_of(number, effect) for number in numbers]
         unversioned = [at for at, x in enumerate(operands) if x.is_unversioned and _touches(effect, at)]
@@ -277,7 +277,7 @@ class Tensors:
         self.program.gather(Gather([[(scope, x.cell) for scope, x in own] for own in stretches], result))
         return TensorValue(whole, result)
 
-    def _stack(self, items: ListValue) -> TensorValue:
+    def stack(self, items: ListValue) -> TensorValue:
         if self.loops.scope is not self.script.whole:
             raise Refusal("it loops over all parameters for each parameter")
         stretches = [
@@ -292,6 +292,13 @@ class Tensors:
 
     def _add_total(self, total: Variable | TensorValue, terms: Terms) -> None:
         start = self.loops.read(total) if isinstance(total, Variable) else total
+        if isinstance(total, Variable) and all(type(term) is int for _, term in terms):
+            if type(self._reader.peek(start)) is not int:
+                raise Refusal(CARRIED)
+            total.value = self.script.compute(sum, (start, self.script.count_of(terms)))
+            return
+        if not all(isinstance(term, TensorValue) for _, term in terms):
+            raise Refusal(CARRIED)
         is_tensor = isinstance(start, TensorValue)
         if not (is_tensor or type(self._reader.peek(start)) in (int, float)):
             raise unsupported("adds tensors to", start)
@@ -304,6 +311,11 @@ class Tensors:
             total.value = self.call(Tensor.add, [start, found] if is_tensor else [found, start])
         else:
             self.call(Tensor.add_, [total, found])
+
+
+def _is_number(layout: Layout) -> bool:
+    """Whether broadcasting it leaves any other shape as it is, apart from that of a 0-d tensor."""
+    return layout.shape in ((), (1,))
 
 
 def _touches(effect: Effect, operand: int) -> bool:

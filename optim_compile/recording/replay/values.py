@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..account import Frames
 from ..fusion.forms import NUMBER_TYPES
+from ..fusion.layout import Layout
 from ..fusion.tape import Cell, Tape
 
 
@@ -158,6 +159,15 @@ class ListValue(Loaded):
 
 
 @dataclass(eq=False)
+class Stacked(Scoped):
+    """A vector with a number of each parameter. Its items are tensors of one element."""
+
+    items: ListValue
+    layout: Layout  # This is that of an item.
+    vector: TensorValue | None = None
+
+
+@dataclass(eq=False)
 class Position(Scoped):
     """An index into lists of one outline."""
 
@@ -183,6 +193,7 @@ class DictView(Scoped):
 
 @dataclass(eq=False)
 class ObjectValue(Loaded):
+    type: Any
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -242,9 +253,9 @@ def type_of(value: Any) -> type:
         return type(value.value)
     if isinstance(value, Loaded) and value.name:
         return type(value.real)
-    if isinstance(value, ListValue):
+    if isinstance(value, (ListValue, ObjectValue)):
         return value.type
-    if isinstance(value, TensorValue) and not value.may_be_number:
+    if isinstance(value, Stacked) or (isinstance(value, TensorValue) and not value.may_be_number):
         return Tensor
     if isinstance(value, (DictValue, Function)):
         return dict if isinstance(value, DictValue) else FunctionType
