@@ -295,3 +295,17 @@ class NeedsTrain(Plain):
         if not self.is_training:
             raise RuntimeError("call train() first")
         super().update(p, state, group)
+
+
+class Wraps(torch.optim.Optimizer):
+    """It needs a closure, and its inner optimizers have the parameters in another order."""
+
+    def __init__(self, params, inner=torch.optim.Adam):
+        params = list(params)
+        super().__init__(params, {})
+        self.inners = [inner(params[1:]), inner(params[:1])]
+
+    def step(self, closure):
+        closure()
+        for inner in self.inners:
+            inner.step()

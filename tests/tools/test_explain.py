@@ -134,6 +134,17 @@ def test_a_step_that_loses_to_eager_once_its_rate_changes_is_not_clean(is_slow, 
     assert ("cleanly" in report.verdict) is not is_slow
 
 
+def test_it_looks_inside_a_wrapper():
+    params = [*make_params(), Parameter(torch.ones(4, 6)[:, ::2])]
+    optimizer = faulty.Wraps(zip("abcd", params), lambda named: torch.optim.Adam([p for _, p in named]))
+    oc.compile(optimizer.inners[1], max_grad_norm=1.0)
+    report = oc.explain(optimizer, steps=2)
+    assert report.verdict.startswith("Wraps is Python around a set of 2 inner steps, which runs 1 of 4 param")
+    assert [found.parameters for found in report.fallbacks] == [["d"]] and report.mismatch is None
+    assert sorted(kernel.parameters for kernel in report.kernels) == [["a"], ["a"], ["b", "c"]]
+    assert not any(inner.state for inner in optimizer.inners)
+
+
 def test_only_the_copy_is_switched_to_training():
     optimizer = faulty.NeedsTrain(make_params())
     before = snapshot(optimizer)

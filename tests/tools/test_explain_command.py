@@ -112,6 +112,12 @@ def test_a_fallback_late_in_the_real_run_is_a_fault(late_change, run, tmp_path):
     assert report["verdict"].startswith("Adam runs 1 of 3 parameters eagerly at step 25")
 
 
+def test_the_copy_has_the_options_that_the_script_compiled_with(run, tmp_path):
+    setup = "import optim_compile as oc; optimizer = oc.compile(torch.optim.Adam(params), ema_decay=0.9)"
+    (kernel,) = explain_script(run, tmp_path, setup, "pass")[1]["kernels"]
+    assert "ema" in kernel["loops"][-1]["writes"]
+
+
 def test_a_step_that_was_bound_early_is_replayed_to_its_end(run, tmp_path):
     setup = "params[2].data = torch.ones(2, 6)[:, ::2]; step_once = torch.optim.Adam(params).step"
     status, report = explain_script(

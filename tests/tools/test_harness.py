@@ -234,15 +234,13 @@ def test_a_users_fault_fails_even_with_update(run, name, message):
         assert f"{Path.cwd() / 'planted.py'}:{line}. " in output
 
 
-@pytest.mark.parametrize(
-    ("name", "faults"), [("SwitchesOnce", []), ("NeedsTrain", []), ("TensorInBranch", ["break"])]
-)
+@pytest.mark.parametrize(("name", "faults"), [("SwitchesOnce", []), ("NeedsTrain", []), ("Wraps", ["break"])])
 def test_check_and_explain_agree(run, name, faults, capsys):
     status, _ = run("--optimizer", f"faulty:{name}", "--backend", "cpp", "--update", "--json")
     (result,) = json.loads(run.captured.out)["results"]
     explained = main(["explain", f"faulty:{name}", "--fail-on", "break,recompile", "--json"])
     (report,) = json.loads(capsys.readouterr().out)
-    assert status == explained == len(faults)
+    assert status == explained == len(faults) and result["parity"] and result["launches"] != "eager"
     assert [[kind for kind in x["faults"] if kind not in ("slow", "fallback")] for x in (result, report)] == [
         faults
     ] * 2

@@ -71,6 +71,7 @@ class Diagnosis(Findings):
     with_gradients: int
     steps: int
     setup: str
+    inner: list[str] = field(default_factory=list)  # These are the steps that a wrapper's step calls.
     route: str | None = None  # For a step without a rule it is "replayed", "deferred" or "as written".
     would_lose: bool = False  # If so, it runs as written because kernels would be slower.
     refusal: Finding | None = None  # This says why no trace can stand in for the step's Python.
@@ -120,10 +121,11 @@ class Diagnosis(Findings):
     @property
     def verdict(self) -> str:
         """What `compile` does with the step, and then any fault that Dynamo alone would find in it."""
-        dynamo = self._under_dynamo()
-        return f"{self.optimizer} {self._under_compile()}." + (
-            f" Under Dynamo it {dynamo}." if dynamo else ""
-        )
+        subject, dynamo = self.optimizer, self._under_dynamo()
+        if self.inner and not self.mismatch:
+            inner = self.inner[0] if len(self.inner) == 1 else f"a set of {len(self.inner)} inner steps"
+            subject += f" is Python around {inner}, which"
+        return f"{subject} {self._under_compile()}." + (f" Under Dynamo it {dynamo}." if dynamo else "")
 
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "faults": self.faults, **asdict(self)}

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,12 +12,13 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optim_compile.adapters import core
+from optim_compile.frontend.inner_optimizers import inner_optimizers
 from optim_compile.frontend.optimizer import SteppedOptimizer, options_of, stepper_of
 from optim_compile.optimizers.compiling import compile, has_foreign_step, rule_of
 from optim_compile.rules.options import NO_OPTIONS
 
-from ..harness.trial import Trial, params_of, seeded
-from .schedules import Course, Memo
+from ..harness.trial import Trial, needs_closure, params_of, seeded
+from .schedules import CompiledAs, Course, Memo
 
 
 def _copy_parameter(param: Tensor, memo: Memo) -> None:
@@ -44,10 +46,11 @@ def replicate(optimizer: Optimizer, memo: Memo) -> Optimizer:
     for param in params_of(optimizer):
         _copy_parameter(param, memo)
     attributes = {name: value for name, value in vars(optimizer).items() if name not in ("_stepper", "step")}
+    for held in (*attributes.values(), *inner_optimizers(optimizer)):
+        if isinstance(held, Optimizer) and id(held) not in memo:
+            replicate(held, memo)
     for name, value in attributes.items():
-        if isinstance(value, Optimizer) and id(value) not in memo:
-            replicate(value, memo)
-        elif name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
             attributes[name] = OrderedDict(item for item in value.items() if _is_own(item[1], cls))
     vars(replica).update(copy.deepcopy(attributes, memo))
     if isinstance(replica, SteppedOptimizer):
@@ -109,13 +112,18 @@ def with_stale_gradients(trial: Trial) -> Trial:
     return trial
 
 
+def _from_inside_out(optimizer: Optimizer) -> list[Optimizer]:
+    return [*(found for inner in inner_optimizers(optimizer) for found in _from_inside_out(inner)), optimizer]
+
+
 def without_kernels(trial: Trial) -> Trial:
     """Makes the trial take the eager path, even if its optimizer is compiled."""
-    optimizer = trial.optimizer
-    if isinstance(optimizer, SteppedOptimizer):
-        for group in optimizer.param_groups:
-            group.update({key: False for key in ("fused", "capturable") if key in group})
-        trial.step_function = lambda *args: optimizer._step_untraced(args, {}, is_compiled=False)
+    for optimizer in _from_inside_out(trial.optimizer):
+        if stepper := stepper_of(optimizer):
+            stepper.is_compiled = False
+            for group in optimizer.param_groups:
+                group.update({key: False for key in ("fused", "capturable") if key in group})
+    trial.step_function = trial.optimizer.step
     return trial
 
 
@@ -123,20 +131,22 @@ def _widened(value: object) -> object:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def compile_settings(optimizer: Optimizer) -> list[CompiledAs]:
+    """The back end and the options of it and its inner optimizers, which a replica does not keep."""
+    return [(getattr(stepper_of(x), "backend", None), options_of(x)) for x in _from_inside_out(optimizer)]
+
+
 class Replicator:
     """Makes trials on copies of one optimizer. All see the same gradients, settings and random numbers."""
 
     def __init__(self, original: Optimizer, course: Course) -> None:
-        self._original, self._course, self._options = original, course, options_of(original)
+        self._original, self._course, self._settings = (
+            original,
+            course,
+            course.compiled_as or compile_settings(original),
+        )
         self._needs_closure = False
-        try:
-            self.eager().train(1)
-        except Exception as without_closure:
-            self._needs_closure = True
-            try:
-                self.eager().train(1)
-            except Exception:
-                raise without_closure from None
+        self._needs_closure = needs_closure(lambda has: replace(self.eager(), needs_closure=has))
 
     def uncompiled(self) -> Trial:
         memo: Memo = {}
@@ -147,14 +157,17 @@ class Replicator:
         return Trial(optimizer, optimizer.step, params, set_gradients, schedule, self._needs_closure, context)
 
     def compiled(self) -> Trial:
-        trial, backend = self.uncompiled(), getattr(stepper_of(self._original), "backend", None)
-        trial.step_function = compile(trial.optimizer, backend=backend, **vars(self._options)).step
+        trial = self.uncompiled()
+        for optimizer, (backend, options) in zip(_from_inside_out(trial.optimizer), self._settings):
+            compile(optimizer, backend=backend, **vars(options))
+        trial.step_function = trial.optimizer.step
         return trial
 
     def eager(self) -> Trial:
         trial = self.uncompiled()
-        if not isinstance(trial.optimizer, SteppedOptimizer) and self._options != NO_OPTIONS:
-            compile(trial.optimizer, **vars(self._options))  # Only a compiled class has the options.
+        for optimizer, (_, options) in zip(_from_inside_out(trial.optimizer), self._settings):
+            if not isinstance(optimizer, SteppedOptimizer) and options != NO_OPTIONS:
+                compile(optimizer, **vars(options))  # Only a compiled class has the options.
         return without_kernels(trial)
 
     def exact(self) -> Trial:

@@ -18,13 +18,14 @@ from optim_compile.errors import FallbackWarning, first_line
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.frontend.wrappers import unwrapped, unwrapped_scheduler
 from optim_compile.recording.account import Cause
+from optim_compile.step.stepper import optimizer_of
 
 from .. import stock_inductor_adapter
 from ..harness.findings import Mismatch
 from ..harness.parity import TOLERANCES, Value, first_difference
 from ..harness.probe import STEPS, is_worth_probing, probe
 from ..harness.recompiles import Values, values_of
-from ..harness.trial import Trial, names_of, params_of, recording_fallbacks, seeded
+from ..harness.trial import Trial, innermost_steppers, names_of, params_of, recording_fallbacks, seeded
 from ..harness.watch import Watch
 from . import schedules
 from .costs import costs_of
@@ -168,15 +169,18 @@ class _Explainer:
             stepper_of(ours.optimizer) is None
         ):  # Then `compile` has refused it, and only its warning says why.
             reasons = (str(w.message).partition(": ")[2] for w in warned if w.category is FallbackWarning)
-            watch.note(1, Cause(next(reasons)))
+            watch.note(1, Cause(next(reasons)), ours.optimizer)
         if strands := list(eager_strands(self.observer)):
             watch = Watch(ours.optimizer)
             for cause, position in strands:
-                watch.note(1, cause, [position])
+                watch.note(1, cause, ours.optimizer, [position])
         report.fallbacks = watch.fallbacks({self.names[position] for position in updated})
         for found in report.fallbacks if strands else ():
             found.is_partial = {self.names[at] for at in updated} >= set(found.parameters)
         report.recompiles, report.refusal = watch.recompiles(), watch.refusal
+        own = stepper_of(ours.optimizer)
+        inner = (optimizer_of(stepper.handle) for stepper in innermost_steppers(own) if stepper is not own)
+        report.inner = ["super().step()" if x is ours.optimizer else type(x).__name__ for x in inner]
         if account := watch.account:
             report.route, report.would_lose = account.route.value, account.would_lose
         if real_run:

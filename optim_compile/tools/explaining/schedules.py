@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from optim_compile.rules.options import StepOptions
 
 from ..harness.trial import Step
 from ..harness.watch import Watch
@@ -14,6 +16,8 @@ from ..harness.watch import Watch
 Memo = dict[int, object]  # This is what `deepcopy` keeps of the objects that it has copied.
 # Takes a replica and the memo that made it, and returns the call that changes its settings between steps.
 MakeSchedule = Callable[[Optimizer, Memo], Step]
+
+CompiledAs = tuple[Any, StepOptions]  # These are the back end and the options.
 
 DECAY = 0.97
 
@@ -24,6 +28,7 @@ class Course(NamedTuple):
     # For each step of a script, a byte for each parameter says whether it had a gradient. They repeat.
     gradients: Sequence[bytes] = ()
     real_run: Watch | None = None  # This followed the script's own optimizer.
+    compiled_as: Sequence[CompiledAs] = ()  # This is how the script compiled it and its inner optimizers.
 
 
 def decaying(optimizer: Optimizer, memo: Memo) -> Step:

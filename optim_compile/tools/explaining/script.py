@@ -23,7 +23,7 @@ from optim_compile.step.stepper import Stepper
 from ..harness.trial import params_of
 from ..harness.watch import Watch
 from .formatting import count_of
-from .replica import replicate
+from .replica import compile_settings, replicate
 from .schedules import Course, replaying
 
 _KEPT_STEPS = 1000
@@ -62,7 +62,7 @@ class CapturedOptimizer:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.original = optimizer  # It is kept alive, so that no other optimizer takes its id.
-        self.copy = replicate(optimizer, {})
+        self.copy, self._compiled_as = replicate(optimizer, {}), compile_settings(optimizer)
         self.steps, self.is_inside = 0, False
         self._size, self._watch = len(params_of(optimizer)), Watch(optimizer)
         self._watched: Stepper | None = None
@@ -115,7 +115,11 @@ class CapturedOptimizer:
         steps = count_of(self.steps if is_watched else max(len(self._gradients), 1), "step")
         description = f"with the script's own settings; {steps} of the script {extent}"
         return Course(
-            description, replaying(self._changes), self._gradients, self._watch if is_watched else None
+            description,
+            replaying(self._changes),
+            self._gradients,
+            self._watch if is_watched else None,
+            self._compiled_as,
         )
 
 

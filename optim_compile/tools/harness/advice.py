@@ -49,7 +49,7 @@ _BREAKS = [
         r"graph_break\(\)",
         r"\bstep\b",
         "It calls a `torch.optim` step, which breaks the graph on purpose.",
-        "Keep the stock `step`, which `optim_compile.compile` has a kernel for, "
+        "`optim_compile.compile` runs that step as a kernel anyway. For one graph, keep the stock `step`, "
         f"and move your own work into {_IN_A_HOOK}.",
     ),
     _Advice(

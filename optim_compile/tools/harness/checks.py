@@ -134,11 +134,17 @@ class ConfigCheck:
         fail_on: Collection[str] = ("break", "recompile"),
     ) -> None:
         self._fail_on = fail_on
-        self._config, self._stock, self._problem = config, stock, replace(config.problem, dtype=dtype)
-        classes = {"eager": config.cls} | ({"torch.optim": config.stock} if config.stock else {})
-        self._references = References(
-            {label: self._maker(cls) for label, cls in classes.items()}, self._problem
-        )
+        self._config, self._stock, self._dtype = config, stock, dtype
+
+    @cached_property
+    def _problem(self) -> ToyProblem:
+        config, problem = self._config, replace(self._config.problem, dtype=self._dtype)
+        return problem if rule_of(config.cls) or config.stock else problem.suited_to(self._maker(config.cls))
+
+    @cached_property
+    def _references(self) -> References:
+        classes = {"eager": self._config.cls, "torch.optim": self._config.stock}
+        return References({label: self._maker(cls) for label, cls in classes.items() if cls}, self._problem)
 
     def _maker(self, cls: Callable[..., Optimizer]) -> MakeOptimizer:
         def make(params: list[Tensor]) -> Optimizer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from .parity import Outcome, outcome_of
-from .trial import Trial, seeded
+from .trial import Trial, needs_closure, seeded
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 
@@ -59,8 +59,15 @@ class ToyProblem:
             optimizer = make(params)
             has_lr = all(group.get("lr") is not None for group in optimizer.param_groups)
             schedule = CosineAnnealingLR(optimizer, 2 * STEPS).step if has_lr else None
-        needs_closure = self.gradients == "closure"
-        return Trial(optimizer, optimizer.step, params, set_gradients, schedule, needs_closure, context)
+        has_closure = self.gradients == "closure"
+        return Trial(optimizer, optimizer.step, params, set_gradients, schedule, has_closure, context)
+
+    def suited_to(self, make: MakeOptimizer) -> "ToyProblem":
+        """Adds a closure if the step needs one."""
+        with_closure = replace(self, gradients="closure")
+        return (
+            with_closure if needs_closure(lambda has: (with_closure if has else self).trial(make)) else self
+        )
 
     def outcome(self, make: MakeOptimizer, exact: bool = False, steps: int = STEPS) -> Outcome:
         return outcome_of(self.trial(make, exact).train(steps), self.scratch_keys)

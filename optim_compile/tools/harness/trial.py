@@ -17,6 +17,7 @@ from optim_compile.errors import FallbackWarning
 from optim_compile.frontend.checkpoints import with_integer_counters
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.traced_stepper import TracedStepper
+from optim_compile.step.stepper import Stepper, optimizer_of
 
 from .launches import CLOSURE_RANGE, Launches, count_launches
 
@@ -38,6 +39,14 @@ def names_of(optimizer: Optimizer) -> list[str]:
         for index, group in enumerate(optimizer.param_groups)
         for at in range(len(group["params"]))
     ]
+
+
+def innermost_steppers(stepper: Stepper | None) -> list[Stepper]:
+    """The stepper itself does the work, unless its step calls others, as a wrapper's does."""
+    if stepper is None:
+        return []
+    inner = stepper.inner_steppers(optimizer_of(stepper.handle))
+    return [found for each in inner for found in innermost_steppers(each)] or [stepper]
 
 
 @contextmanager
@@ -97,7 +106,9 @@ class Trial:
     def saved_state(self, param: Tensor) -> dict[str, object]:
         """Returns a parameter's state as a checkpoint would hold it."""
         stepper = stepper_of(self.optimizer)
-        return with_integer_counters(stepper.rule if stepper else None, self.optimizer.state.get(param, {}))
+        return with_integer_counters(
+            stepper.state_rule if stepper else None, self.optimizer.state.get(param, {})
+        )
 
     @torch.profiler.record_function(CLOSURE_RANGE)
     def _closure(self) -> Tensor:
@@ -133,3 +144,16 @@ class Trial:
         with self.next_step(follow_schedule=False) as step, count_launches() as launches:
             step()
         return launches
+
+
+def needs_closure(make_trial: Callable[[bool], Trial]) -> bool:
+    """Tries a step without a closure, and then with one. If both fail, it raises the first error."""
+    try:
+        make_trial(False).train(1)
+    except Exception as without_closure:
+        try:
+            make_trial(True).train(1)
+        except Exception:
+            raise without_closure from None
+        return True
+    return False
