@@ -1,21 +1,13 @@
 """Private APIs of Dynamo. Importing this imports Dynamo, as constructing any torch optimizer does."""
 
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from itertools import count
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
 
 import filelock  # noqa: F401  (see the fork handlers below)
 import torch
-from torch._dynamo import config, optimize, utils
-from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -24,15 +16,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Source
 from torch.fx import GraphModule
 
-_copies = count()
 _GRAD_MODE_SWITCH = torch._C._set_grad_enabled
-_SETTINGS = {
-    "enable_dynamo_decompositions": False,
-    "capture_scalar_outputs": True,
-    "use_numpy_random_stream": True,  # or NumPy's random numbers would come from torch's generator
-    "recompile_limit": 64,
-    "suppress_errors": False,
-}
 
 # A fork waits for a thread that is compiling. The child would otherwise inherit that thread's locks, its
 # patches and its half-finished imports, without the thread that ends them. The handler that is registered
@@ -57,118 +41,6 @@ def trace_as_plain_object(cls: type) -> None:
     builder: Any = VariableBuilder
     for trace_numpy in (False, True):
         builder._type_dispatch_impl(trace_numpy)[cls] = builder.wrap_user_defined
-
-
-def compile_whole(
-    function: Any,
-    backend: Callable[..., Any],
-    while_tracing: Callable[[], AbstractContextManager[None]] = nullcontext,
-) -> Callable[..., Any]:
-    """`function` as one graph or an error, with a cache of its own and ops as they were written."""
-    context: Any = optimize(backend, nopython=True)
-    converter = context.callback._torchdynamo_orig_backend
-    stock: Any = type(converter)
-
-    # Dynamo calls its converter with the compile lock held, so no other thread traces with these settings.
-    def convert(*args: object, **kwargs: object) -> Any:
-        with config.patch(_SETTINGS), _calling_key_at(), while_tracing():
-            return stock.__call__(*args, **kwargs)
-
-    converter.__class__ = type(stock.__name__, (stock,), {"__call__": convert})
-    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
-    compiled = context(FunctionType(code, function.__globals__))
-
-    def call(*args: object) -> Any:
-        try:
-            return compiled(*args)
-        except RuntimeError as error:
-            if not str(error).startswith("Detected that you are using FX"):
-                raise
-        # Some versions refuse to start while any thread traces with FX, so wait for that one.
-        with compile_lock:
-            return compiled(*args)
-
-    return call
-
-
-# The dict that this thread's step walks, and its keys.
-_indexed: ContextVar[tuple[object, Sequence[object]]] = ContextVar("indexed", default=(None, ()))
-
-
-def key_at(mapping: dict[Any, Any], position: int) -> object:
-    state, keys = _indexed.get()
-    is_indexed = mapping is state and len(mapping) == len(keys)
-    return keys[position] if is_indexed else utils.dict_keys_getitem(mapping, position)
-
-
-skip_code(key_at.__code__)  # Generated code calls it while Dynamo is on.
-
-
-def _calling_key_at() -> AbstractContextManager[object]:
-    """Code that is generated inside calls `key_at` in place of Dynamo's function."""
-    stock = PyCodegen.load_import_from
-
-    def load(codegen: PyCodegen, module: str, name: str) -> None:
-        is_walk = (module, name) == (utils.__name__, "dict_keys_getitem")
-        stock(codegen, *((__name__, key_at.__name__) if is_walk else (module, name)))
-
-    return patch.object(PyCodegen, "load_import_from", load)
-
-
-@contextmanager
-def indexed_keys(state: dict[Any, Any]) -> Iterator[None]:
-    """Compiled code finds the n-th key of a dict by walking there, which for all of them is quadratic."""
-    token = _indexed.set((state, list(state)))
-    try:
-        yield
-    finally:
-        _indexed.reset(token)
-
-
-def is_bypassed() -> bool:
-    """Dynamo does not trace under a dispatch mode, and here that is no reason to give up for good."""
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
-def makes_tensor_from_data(target: object) -> bool:
-    return target is torch.tensor or target is torch._refs.tensor
-
-
-def resizes_storage(graph: torch.fx.Graph) -> bool:
-    return any("resize_storage_bytes_" in str(node.target) for node in graph.nodes)
-
-
-def is_wrapped_input(node: torch.fx.Node) -> bool:
-    """A changing Python float enters a graph as a tensor."""
-    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
-
-
-def is_wrapped_output(node: torch.fx.Node) -> bool:
-    """It leaves as one too. That node is made as the outermost frame returns, so no user's frame is on it."""
-    return node.target is torch.scalar_tensor and (node.meta.get("stack_trace") or "").count('File "') == 1
-
-
-class Break(NamedTuple):
-    """Why Dynamo stopped. It holds no frame, and so no tensor."""
-
-    kind: str
-    explanation: str
-    frames: list[tuple[str, int]]  # the user's, from the outermost
-    message: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Break":
-        message = str(error).strip() or type(error).__name__
-        kind = message.partition("\n")[0].removeprefix(
-            "Consider annotating your code using torch._check*(). "
-        )
-        explanation = re.search(r"Explanation: (.*)", message)
-        frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
-        return cls(kind.partition(" (unhinted")[0], explanation[1] if explanation else "", frames, message)
-
-    def __str__(self) -> str:
-        place = " at {}:{}".format(*self.frames[-1]) if self.frames else ""
-        return f"Dynamo cannot trace it{place}: {self.kind}"
 
 
 def _ancestry(source: Source | None) -> Iterator[Source]:

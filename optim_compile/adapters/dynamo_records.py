@@ -1,25 +1,67 @@
 """What the tools ask of Dynamo: its breaks and its failed guards. Uses private torch APIs."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType
-from typing import Any, NoReturn
+from itertools import count
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import convert_frame, guards
+from torch._dynamo import config, convert_frame, guards, optimize
 from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
 from torch._dynamo.utils import counters
 from torch._dynamo.variables import UserFunctionVariable
 
-from .dynamo import Break as Break
-from .dynamo import compile_whole as compile_whole
+from optim_compile.polyfills.dynamo_adapter import scalar_maths
+
+_copies = count()
+_SETTINGS = {
+    "enable_dynamo_decompositions": False,
+    "capture_scalar_outputs": True,
+    "use_numpy_random_stream": True,  # or NumPy's random numbers would come from torch's generator
+    "recompile_limit": 64,
+    "suppress_errors": False,
+}
 
 
 def graph_breaks() -> Counter[str]:
     """How often `torch.compile` has broken a graph in this process, for each of its reasons."""
     return Counter(counters["graph_break"])
+
+
+class Break(NamedTuple):
+    """Why Dynamo stopped. It holds no frame, and so no tensor."""
+
+    kind: str
+    explanation: str
+    frames: list[tuple[str, int]]  # the user's, from the outermost
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Break":
+        message = str(error).strip() or type(error).__name__
+        kind = message.partition("\n")[0].removeprefix(
+            "Consider annotating your code using torch._check*(). "
+        )
+        explanation = re.search(r"Explanation: (.*)", message)
+        frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
+        return cls(kind.partition(" (unhinted")[0], explanation[1] if explanation else "", frames, message)
+
+
+def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one graph or an error, with a cache of its own and ops as they were written."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    compiled = optimize(backend, nopython=True)(FunctionType(code, function.__globals__))
+
+    def call(*args: object) -> Any:
+        # The lock keeps other threads from tracing with these settings.
+        with convert_frame.compile_lock, config.patch(_SETTINGS), scalar_maths():
+            return compiled(*args)
+
+    return call
 
 
 def _stop(*args: object) -> NoReturn:

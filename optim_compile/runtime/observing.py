@@ -1,9 +1,8 @@
 """Lets `explain` see what a step does. With no observer, it costs a step nothing."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Protocol
 
 from optim_compile.lowerings.ir.table import Shape
 
@@ -12,9 +11,6 @@ from .backend import Kernel
 
 class Observer(Protocol):
     def launched(self, kernel: Kernel, table: Sequence[int], shapes: Sequence[Shape]) -> None: ...
-
-    def running(self, runner: Any, inputs: Sequence[object]) -> AbstractContextManager[object]:
-        """Is entered around each run of a traced graph, with the runner of that graph."""
 
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("optim_compile_observer", default=None)

@@ -56,9 +56,15 @@ class Prints(Base):
 
 
 class PrintsCured(Base):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_post_hook(self.report)
+
+    @staticmethod
+    def report(optimizer, *_):
+        print("stepped")
+
     def update(self, p, state, group):
-        if not torch.compiler.is_compiling():
-            print("stepping", p.shape)
         p.sub_(p.grad, alpha=group["lr"])
 
 
@@ -172,7 +178,7 @@ class RateInTextCured(Base):
 class GrowingList(Base):
     def update(self, p, state, group):
         state.setdefault("norms", []).append(p.grad.norm())  # fault
-        p.sub_(p.grad / (1 + sum(state["norms"])), alpha=group["lr"])
+        p.sub_(p.grad / (1 + torch.stack(state["norms"]).sum()), alpha=group["lr"])
 
 
 class GrowingListCured(Base):
@@ -213,14 +219,54 @@ class ItemOfParameterCured(Base):
         p.sub_(p.grad * p.norm(), alpha=group["lr"])
 
 
-class DropsADimension(Base):
+class CountsInTheLoop(Base):
+    seen = 0
+
     def update(self, p, state, group):
-        p.sub_(p.grad - p.grad.mean(-1).unsqueeze(-1), alpha=group["lr"])  # fault
+        self.seen += 1  # fault
+        p.sub_(p.grad, alpha=group["lr"] / self.seen)
 
 
-class DropsADimensionCured(Base):
+class CountsInTheLoopCured(Base):
+    seen = 0
+
+    def step(self):
+        self.seen += 1
+        super().step()
+
     def update(self, p, state, group):
-        p.sub_(p.grad - p.grad.mean(-1, keepdim=True), alpha=group["lr"])
+        p.sub_(p.grad, alpha=group["lr"] / self.seen)
+
+
+class DrawsNoise(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad + torch.randn_like(p), alpha=group["lr"])  # fault
+
+
+class DrawsNoiseCured(Base):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_pre_hook(self.draw)
+
+    @staticmethod
+    def draw(optimizer, *_):
+        for p in optimizer.param_groups[0]["params"]:
+            optimizer.state[p]["noise"] = torch.randn_like(p)
+
+    def update(self, p, state, group):
+        p.sub_(p.grad + state["noise"], alpha=group["lr"])
+
+
+class PrintsNowAndThen(Base):
+    def update(self, p, state, group):
+        if state["step"] % 10 == 0:
+            print("another ten")
+        p.sub_(p.grad, alpha=group["lr"])
+
+
+class ReadsValuesLater(Base):
+    def update(self, p, state, group):
+        p.sub_(p.grad, alpha=group["lr"] if state["step"] < 20 else p.norm().item())  # fault
 
 
 class CallsStockStep(torch.optim.Adam):
@@ -255,7 +301,7 @@ class ManyBreaks(Base):
 
 class WrongWhenCompiled(Base):
     def update(self, p, state, group):
-        is_wrong = torch.compiler.is_compiling() and state["step"] > 3 and p.dim() == 1
+        is_wrong = hasattr(self, "_stepper") and state["step"] > 3 and p.dim() == 1
         state["average"] = state.get("average", p.grad) * (0.8 if is_wrong else 0.9) + p.grad
         p.sub_(state["average"], alpha=group["lr"])
 
@@ -303,7 +349,7 @@ class Wraps(torch.optim.Optimizer):
     def __init__(self, params, inner=torch.optim.Adam):
         params = list(params)
         super().__init__(params, {})
-        self.inners = [inner(params[1:]), inner(params[:1])]
+        self.inners = [inner(part) for part in (params[1:], params[:1]) if part]
 
     def step(self, closure):
         closure()

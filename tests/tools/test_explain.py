@@ -25,11 +25,11 @@ from optim_compile.tools.harness import probe
 
 MATRICES = [(5, 3), (4, 6), (2, 3, 4)]
 
-# The kind of each fault, and what both its rewrite and its cure use.
-PLANTED = {
+# The kind of each of Dynamo's faults, and what both its rewrite and its cure use.
+FOR_DYNAMO = {
     "ItemInBranch": ("break", "torch.where("),
     "TensorInBranch": ("break", "torch.where("),
-    "Prints": ("break", "if not torch.compiler.is_compiling():"),
+    "Prints": ("break", "register_step_post_hook"),
     "Logs": ("break", "if not torch.compiler.is_compiling():"),
     "ReadsTheClock": ("break", "register_step_post_hook"),
     "RateInText": ("break", None),
@@ -37,13 +37,30 @@ PLANTED = {
     "NumPyOnNumbers": ("recompile", "math.sqrt("),
     "CounterAsIndex": ("recompile", "register_step_pre_hook"),
     "GrowingList": ("recompile", None),
-    "NumPyOnTensors": ("fallback", "torch.sign("),
-    "MaskedShape": ("fallback", "torch.where("),
-    "ReplacesData": ("fallback", "p.copy_("),
-    "Flattens": ("fallback", ").sum()"),
-    "ItemOfParameter": ("fallback", "p.sub_("),
-    "DropsADimension": ("fallback", "keepdim=True"),
 }
+# These keep `compile` from replaying a trace, or leave an op to torch.
+FOR_COMPILE = {
+    "TensorInBranch": "torch.where(",
+    "Prints": "register_step_post_hook",
+    "RateInText": None,
+    "NumPyOnTensors": "torch.sign(",
+    "MaskedShape": "torch.where(",
+    "ReplacesData": "p.copy_(",
+    "Flattens": ").sum()",
+    "ItemOfParameter": "p.sub_(",
+    "CountsInTheLoop": None,
+    "DrawsNoise": "register_step_pre_hook",
+}
+
+
+@pytest.fixture
+def without_dynamo(monkeypatch):
+    monkeypatch.setattr("optim_compile.tools.explaining.run.is_worth_probing", lambda optimizer: False)
+
+
+def forced(cls, shapes=MATRICES):
+    """Left to itself, `compile` would run a step this small as written."""
+    return oc.compile(cls(make_params(shapes)), backend="cpp")
 
 
 def untimed_faults(report):
@@ -56,23 +73,60 @@ def marked_line(cls):
     return next((first + at, line.strip()) for at, line in enumerate(lines) if line.endswith("# fault\n"))
 
 
-@pytest.mark.parametrize("name", PLANTED)
-def test_it_names_the_line_and_the_rewrite_cures(name):
-    (kind, remedy), cls, cured = PLANTED[name], getattr(faulty, name), getattr(faulty, f"{name}Cured")
-    report = oc.explain(cls(make_params(MATRICES)))
-    endless = [found for found in report.recompiles if not found.settles]
-    (finding,) = {"break": report.breaks, "recompile": endless, "fallback": report.fallbacks}[kind]
-    assert report.faults[0] == kind and report.mismatch is None
-    assert (finding.location.file, finding.location.line, finding.location.text) == (
-        faulty.__file__,
-        *marked_line(cls),
-    )
-    assert f"faulty.py:{finding.location.line}" in report.verdict and "\n" not in report.verdict
-    assert finding.rewrite and (
-        not remedy or (remedy in finding.rewrite and remedy in inspect.getsource(cured))
-    )
-    after = oc.explain(cured(make_params(MATRICES)))
+def assert_names_line_and_cure(finding, name, remedy):
+    place = finding.location
+    assert (place.file, place.line, place.text) == (faulty.__file__, *marked_line(getattr(faulty, name)))
+    cure = inspect.getsource(getattr(faulty, f"{name}Cured"))
+    assert finding.rewrite and (not remedy or (remedy in finding.rewrite and remedy in cure))
+
+
+@pytest.mark.parametrize("name", FOR_DYNAMO)
+def test_it_names_the_line_of_dynamos_fault_and_the_rewrite_cures(name):
+    kind, remedy = FOR_DYNAMO[name]
+    report = oc.explain(getattr(faulty, name)(make_params(MATRICES[:2])), steps=3 if kind == "break" else 6)
+    (finding,) = report.breaks if kind == "break" else report.endless
+    assert report.faults[0] == kind and report.mismatch is None and "\n" not in report.verdict
+    assert_names_line_and_cure(finding, name, remedy)
+    assert f"faulty.py:{finding.location.line}" in report.verdict.partition("Under Dynamo")[2]
+    assert oc.explain(getattr(faulty, f"{name}Cured")(make_params(MATRICES[:2])), steps=6).faults == []
+
+
+@pytest.mark.parametrize("name", FOR_COMPILE)
+def test_it_names_the_line_that_hinders_compile_and_the_rewrite_cures(name, without_dynamo):
+    report = oc.explain(forced(getattr(faulty, name)), steps=3)
+    (finding,) = report.left_to_torch if name == "Flattens" else [report.refusal]
+    assert report.route == ("replayed" if name == "Flattens" else "deferred") and untimed_faults(report) == []
+    assert_names_line_and_cure(finding, name, FOR_COMPILE[name])
+    assert f"{finding.location}\n" in str(report) and "eagerly" not in report.verdict
+    after = oc.explain(forced(getattr(faulty, f"{name}Cured")), steps=3)
+    assert (after.route, after.refusal, after.left_to_torch) == ("replayed", None, [])
     assert untimed_faults(after) == [] and len(after.kernels[-1].parameters) == 3
+
+
+def test_a_refused_step_on_small_tensors_is_a_fallback_from_its_first_step(without_dynamo):
+    report = oc.explain(faulty.Prints(make_params()), steps=1)
+    assert report.faults == ["fallback"] and report.fallbacks[0].step == 1
+    assert report.verdict.startswith("Prints runs 3 of 3 parameters eagerly: it calls `print`")
+    assert report.verdict.endswith(f"at faulty.py:{marked_line(faulty.Prints)[0]}.")
+
+
+def test_it_says_when_kernels_would_lose_unless_the_user_insists(without_dynamo):
+    report = oc.explain(faulty.Plain(make_params()))
+    assert report.verdict.startswith("Plain runs as written, since kernels would be slower")
+    assert report.would_lose and report.faults == [] and not report.kernels
+    strict = oc.explain(oc.compile(faulty.Plain(make_params()), strict=True))
+    assert strict.kernels and not strict.would_lose
+
+
+def test_it_describes_a_usual_step_even_if_the_last_was_not_one(without_dynamo):
+    report = oc.explain(forced(faulty.PrintsNowAndThen), steps=10)
+    assert (report.route, report.refusal.steps) == ("replayed", 1) and "cleanly" not in report.verdict
+    assert report.costs["compiled"].launches == 1 and len(report.kernels[0].parameters) == 3
+
+
+def test_a_step_that_is_traced_anew_each_time_is_followed_until_compile_gives_up(without_dynamo):
+    report = oc.explain(forced(faulty.RateAsKey), steps=2)
+    assert [found.by for found in report.endless] == ["compile"] and "keeps recompiling" in report.verdict
 
 
 def test_it_finds_each_break_of_one_loop():
@@ -94,7 +148,7 @@ def test_the_example_of_the_manual(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     patched = importlib.import_module("patched").NvNovoGrad
-    assert untimed_faults(oc.explain(patched(make_params()))) == []
+    assert oc.explain(patched(make_params()), steps=3).faults == []
     assert_parity(patched, reference=module.NvNovoGrad)
 
 
@@ -107,7 +161,7 @@ def test_a_value_of_many_parameters_makes_one_line_and_dynamo_sees_two_of_them(m
 
     monkeypatch.setattr(probe, "_through", through)
     report = oc.explain(faulty.CounterAsIndex(make_params([(2,)] * 20)))
-    (found,) = (found for found in report.recompiles if not found.settles)
+    (found,) = report.endless
     assert (found.value, found.parameters, found.steps) == ('state[p]["step"]', 20, [3, 4, 5, 6, 7, 8])
     assert found.change.startswith("1 → 2 → 3") and seen == {2}
 
@@ -148,7 +202,7 @@ def test_it_looks_inside_a_wrapper():
 def test_only_the_copy_is_switched_to_training():
     optimizer = faulty.NeedsTrain(make_params())
     before = snapshot(optimizer)
-    assert untimed_faults(oc.explain(optimizer, steps=1)) == [] and not optimizer.is_training
+    assert oc.explain(optimizer, steps=1).faults == [] and not optimizer.is_training
     torch.testing.assert_close(snapshot(optimizer), before, rtol=0, atol=0)
     assert_parity(faulty.NeedsTrain)
 
@@ -163,7 +217,7 @@ def test_a_scheduled_value_has_its_own_name_and_the_schedulers_numbers():
     optimizer = faulty.RateAsKey(make_params())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     report = oc.explain(optimizer, scheduler=scheduler)
-    (found,) = (found for found in report.recompiles if not found.settles)
+    (found,) = report.endless
     assert found.value == 'param_groups[0]["lr"]' and "0.0125 → 0.00625" in found.change
 
 
@@ -181,7 +235,7 @@ def test_a_flag_of_a_rule_that_changes_is_a_recompile_that_settles():
     assert report.faults == []
 
 
-def test_a_parity_failure_names_the_step_the_tensor_and_the_key():
+def test_a_parity_failure_names_the_step_the_tensor_and_the_key(without_dynamo):
     report = oc.explain(faulty.WrongWhenCompiled(zip("abc", make_params())))
     assert (report.mismatch.step, report.mismatch.parameter, report.mismatch.key) == (4, "b", "average")
     assert report.verdict == "WrongWhenCompiled differs from eager at step 4." and "parity" in report.faults
@@ -216,12 +270,14 @@ def test_launches_bytes_and_time(path):
     assert all(cost.seconds > 0 for cost in (ours, eager, floor)) and report.faults == []
 
 
-def test_the_bytes_of_a_traced_step_include_its_eager_part():
-    partly, cured = (
-        oc.explain(cls(make_params([(1000,)]))) for cls in (faulty.MaskedShape, faulty.MaskedShapeCured)
-    )
-    assert partly.fallbacks[0].is_partial and partly.costs["compiled"].bytes > partly.kernels[0].bytes + 8000
-    assert cured.costs["compiled"].bytes == pytest.approx(4 * 4000, abs=100)
+@pytest.mark.parametrize(
+    ("name", "left"), [("MaskedShape", 4000), ("Flattens", 8000), ("MaskedShapeCured", 0)]
+)
+def test_the_bytes_of_a_step_without_a_rule_include_torchs_ops(name, left, without_dynamo):
+    report = oc.explain(forced(getattr(faulty, name), [(1000,)]), steps=2)
+    in_kernels, total = sum(kernel.bytes for kernel in report.kernels), report.costs["compiled"].bytes
+    assert in_kernels >= 3 * 4000 and total >= in_kernels + left
+    assert left or total == pytest.approx(4 * 4000, abs=100)
 
 
 @pytest.mark.parametrize("name", [*oc.optimizers.__all__])
@@ -274,8 +330,8 @@ def test_the_generated_code_has_the_rules_variable_names():
     assert re.search(r"denominator_\d+ = add\(t\d+, t\d+\)", kernel.code["graph"])
 
 
-def test_a_traced_steps_code_has_its_variable_names_and_state_keys():
-    (kernel,) = oc.explain(faulty.FlattensCured(make_params()), code=True).kernels
+def test_a_traced_steps_code_has_its_variable_names_and_state_keys(without_dynamo):
+    (kernel,) = oc.explain(forced(faulty.FlattensCured), code=True).kernels
     assert re.search(r"overlap_\d+ = ", kernel.code["cpp"])
     assert [(set(loop.reads), loop.writes) for loop in kernel.loops] == [
         ({"param", "grad"}, []),
@@ -316,12 +372,16 @@ def test_names_and_source_stay_text():
     def update(self, p, state, group):
         state[hostile] = p.grad * 2
         if p.dim() == 2:
-            p.view(-1).add_(len("<img src=x onerror=alert(1)>"))
+            p.data = p + (len("<img src=x onerror=alert(1)>"))
         else:
             p.sub_(state[hostile])
 
     cls = type(hostile, (faulty.Base,), {"update": update})
-    report = oc.explain(cls((hostile + str(n), p) for n, p in enumerate(make_params())), code=True)
+    report = oc.explain(
+        oc.compile(cls((hostile + str(n), p) for n, p in enumerate(make_params())), backend="cpp"),
+        steps=2,
+        code=True,
+    )
     for html in (report.to_html(), report._repr_html_()):
         page = Tags(html)
         assert page.names.isdisjoint({"script", "img", "link"}) and page.attributes.isdisjoint(

@@ -112,10 +112,36 @@ def test_a_fallback_late_in_the_real_run_is_a_fault(late_change, run, tmp_path):
     assert report["verdict"].startswith("Adam runs 1 of 3 parameters eagerly at step 25")
 
 
+@pytest.mark.parametrize(
+    ("name", "call", "step", "cause"),
+    [
+        ("ReadsValuesLater", "optimizer.step()", 20, "it reads a tensor's value"),
+        (
+            "Plain",
+            "with torch.overrides.BaseTorchFunctionMode(): optimizer.step()",
+            2,
+            "watches each of its ops",
+        ),
+    ],
+)
+def test_a_step_without_a_rule_is_judged_by_the_real_run(name, call, step, cause, run, tmp_path):
+    """Its tensors are small, but there are enough of them for kernels to pay."""
+    setup = f"params += [p.detach().clone() for p in params * 50]; optimizer = faulty.{name}(params)"
+    status, report = explain_script(run, tmp_path, setup, "pass", call)
+    (fallback,) = report["fallbacks"]
+    assert (status, fallback["step"]) == (1, step) and cause in report["verdict"]
+
+
+def test_watching_a_script_causes_no_fallback_of_its_own(run, tmp_path):
+    setup = "faulty.Base(params); optimizer = oc.compile(faulty.CountsInTheLoopCured(params), backend='cpp')"
+    report = explain_script(run, tmp_path, f"import optim_compile as oc; {setup}", "pass")[1]
+    assert (report["route"], report["refusal"]) == ("replayed", None)
+
+
 def test_the_copy_has_the_options_that_the_script_compiled_with(run, tmp_path):
     setup = "import optim_compile as oc; optimizer = oc.compile(torch.optim.Adam(params), ema_decay=0.9)"
     (kernel,) = explain_script(run, tmp_path, setup, "pass")[1]["kernels"]
-    assert "ema" in kernel["loops"][-1]["writes"]
+    assert "param_ema" in kernel["loops"][-1]["writes"]
 
 
 def test_a_step_that_was_bound_early_is_replayed_to_its_end(run, tmp_path):

@@ -44,7 +44,11 @@ PLANTED = textwrap.dedent("""
     class BakedRate(Plain):
         rule = Rule(sgd, scalars=(), flags=("lr",))
 
-    class Counting(Plain):
+    class OneConfig(Plain):
+        def __init__(self, params):
+            super().__init__(params)
+
+    class Counting(OneConfig):
         calls = 0
 
         def step(self):
@@ -52,7 +56,7 @@ PLANTED = textwrap.dedent("""
             self.param_groups[0]["lr"] = RATES[self.calls]  # counting
             super().step()
 
-    class Breaking(Plain):
+    class Breaking(OneConfig):
         def step(self):
             super().step()
             print("stepped")

@@ -33,15 +33,10 @@ def _launches_of(trial: Trial) -> Cost:
     return Cost(launches.total, torch_ops=dict(Counter(launches.aten).most_common()))
 
 
-def _bytes_of_torch_ops(trial: Trial, is_compiled: bool) -> int:
-    counter = ByteCounter()
-    if is_compiled and trial.tracer and not trial.tracer.is_eager:
-        # Dynamo steps aside for a dispatch mode, so a traced step is counted from inside its graph.
-        with trial.next_step() as step, StepObserver(trial.optimizer, around_graph=counter).observing():
-            step()
-    else:
-        with trial.next_step() as step, counter:
-            step()
+def _bytes_of_torch_ops(trial: Trial) -> int:
+    # Unless it is observed, a step runs as written under a dispatch mode.
+    with trial.next_step() as step, StepObserver().observing(), ByteCounter() as counter:
+        step()
     return counter.bytes
 
 
@@ -58,8 +53,8 @@ def costs_of(ours: Trial, eager: Trial, kernel_bytes: int, judges: bool) -> tupl
     """Also returns whether the compiled step is slower than the eager one, if it `judges` that."""
     costs = {"compiled": _launches_of(ours), "eager": _launches_of(eager)}
     if not ours.needs_closure:  # A closure moves bytes of its own, and may run any number of times.
-        costs["compiled"].bytes = kernel_bytes + _bytes_of_torch_ops(ours, is_compiled=True)
-        costs["eager"].bytes = _bytes_of_torch_ops(eager, is_compiled=False)
+        costs["compiled"].bytes = kernel_bytes + _bytes_of_torch_ops(ours)
+        costs["eager"].bytes = _bytes_of_torch_ops(eager)
         traffic = traffic_of(ours.optimizer)
         floor = costs["memory floor"] = Cost(bytes=traffic.total)
         with suppress(KernelUnavailable):

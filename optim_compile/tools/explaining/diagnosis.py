@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..harness.findings import Finding, Findings, Recompile
+from ..harness.findings import Finding, Findings, Recompile, Refusal
 from .formatting import count_of, duration
 
-_OPENING_STEPS = 4  # A fallback may take this long to be declared, and is still there from the start.
+_OPENING_STEPS = 2  # The first creates the state, and the second is the first to use it.
 
 
 @dataclass
@@ -74,7 +74,8 @@ class Diagnosis(Findings):
     inner: list[str] = field(default_factory=list)  # These are the steps that a wrapper's step calls.
     route: str | None = None  # For a step without a rule it is "replayed", "deferred" or "as written".
     would_lose: bool = False  # If so, it runs as written because kernels would be slower.
-    refusal: Finding | None = None  # This says why no trace can stand in for the step's Python.
+    refusal: Refusal | None = None
+    left_to_torch: list[Finding] = field(default_factory=list)  # These run between its kernels.
     kernels: list[KernelUse] = field(default_factory=list)
     costs: dict[str, Cost] = field(default_factory=dict)  # The keys are "compiled", "eager", "memory floor".
     compilations: dict[str, Compilation] = field(default_factory=dict)  # The keys are "ours" and "stock".
@@ -97,7 +98,10 @@ class Diagnosis(Findings):
             return f"is slower compiled than eager, {' against '.join(times)}: {work}{why}"
         if ours.seconds and floor.seconds:
             work += f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
-        return f"has kernels but runs its own Python{why}: {work}" if why else f"compiles cleanly: {work}"
+        if self.refusal is None:
+            return f"compiles cleanly: {work}"
+        when = f" in {count_of(self.refusal.steps, 'step')}" if self.refusal.steps else ""
+        return f"compiles to {work}, but runs its own Python{when}{why}"
 
     def _under_compile(self) -> str:
         if self.mismatch:

@@ -16,8 +16,9 @@ from optim_compile.frontend.inner_optimizers import inner_optimizers
 from optim_compile.frontend.optimizer import SteppedOptimizer, options_of, stepper_of
 from optim_compile.optimizers.compiling import compile, has_foreign_step, rule_of
 from optim_compile.rules.options import NO_OPTIONS
+from optim_compile.step.stepper import CompileSettings
 
-from ..harness.trial import Trial, needs_closure, params_of, seeded
+from ..harness.trial import Trial, needs_closure, params_of, seeded, with_inner_optimizers
 from .schedules import CompiledAs, Course, Memo
 
 
@@ -112,13 +113,9 @@ def with_stale_gradients(trial: Trial) -> Trial:
     return trial
 
 
-def _from_inside_out(optimizer: Optimizer) -> list[Optimizer]:
-    return [*(found for inner in inner_optimizers(optimizer) for found in _from_inside_out(inner)), optimizer]
-
-
 def without_kernels(trial: Trial) -> Trial:
     """Makes the trial take the eager path, even if its optimizer is compiled."""
-    for optimizer in _from_inside_out(trial.optimizer):
+    for optimizer in with_inner_optimizers(trial.optimizer):
         if stepper := stepper_of(optimizer):
             stepper.is_compiled = False
             for group in optimizer.param_groups:
@@ -131,9 +128,16 @@ def _widened(value: object) -> object:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _backend_of(optimizer: Optimizer) -> str | None:
+    """Like `strict`, a back end insists on kernels. Unlike it, it lets a fallback be reported."""
+    strict, backend = getattr(stepper_of(optimizer), "settings", None) or CompileSettings()
+    devices = "+".join({param.device.type for param in params_of(optimizer)})
+    return backend or ({"cpu": "cpp", "cuda": "triton"}.get(devices) if strict else None)
+
+
 def compile_settings(optimizer: Optimizer) -> list[CompiledAs]:
     """The back end and the options of it and its inner optimizers, which a replica does not keep."""
-    return [(getattr(stepper_of(x), "backend", None), options_of(x)) for x in _from_inside_out(optimizer)]
+    return [(_backend_of(x), options_of(x)) for x in with_inner_optimizers(optimizer)]
 
 
 class Replicator:
@@ -158,14 +162,14 @@ class Replicator:
 
     def compiled(self) -> Trial:
         trial = self.uncompiled()
-        for optimizer, (backend, options) in zip(_from_inside_out(trial.optimizer), self._settings):
+        for optimizer, (backend, options) in zip(with_inner_optimizers(trial.optimizer), self._settings):
             compile(optimizer, backend=backend, **vars(options))
         trial.step_function = trial.optimizer.step
         return trial
 
     def eager(self) -> Trial:
         trial = self.uncompiled()
-        for optimizer, (_, options) in zip(_from_inside_out(trial.optimizer), self._settings):
+        for optimizer, (_, options) in zip(with_inner_optimizers(trial.optimizer), self._settings):
             if not isinstance(optimizer, SteppedOptimizer) and options != NO_OPTIONS:
                 compile(optimizer, **vars(options))  # Only a compiled class has the options.
         return without_kernels(trial)

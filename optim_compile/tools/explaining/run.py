@@ -30,7 +30,6 @@ from ..harness.watch import Watch
 from . import schedules
 from .costs import costs_of
 from .diagnosis import Compilation
-from .fallbacks import eager_strands
 from .kernels import kernel_uses
 from .observer import StepObserver, owners_by_address
 from .replica import Replicator, usual_gradients
@@ -100,7 +99,7 @@ class _Explainer:
         self.replicator, self.report = replicator, report
         self.ours, self.eager = replicator.compiled(), replicator.eager()
         self.exact = cache(replicator.exact)  # It is made only once a difference needs it.
-        self.names, self.observer = names_of(self.ours.optimizer), StepObserver(self.ours.optimizer)
+        self.names, self.observer = names_of(self.ours.optimizer), StepObserver()
         self.watch = Watch(self.ours.optimizer)
 
     def _exact_values(self) -> dict[_Place, Value]:
@@ -148,16 +147,16 @@ class _Explainer:
                     return False
                 durations.append(time.perf_counter() - start)
             report.mismatch = report.mismatch or self._first_mismatch()
-        graphs = ours.tracer.graphs if ours.tracer else 1
-        report.compilations["ours"] = Compilation(graphs, 0, None, _extra_seconds(durations))
+        report.compilations["ours"] = Compilation(self.watch.traces or 1, 0, None, _extra_seconds(durations))
         return True
 
     def follow(self, steps: int) -> None:
-        """Goes on to the end of a script's course, with nothing but the watch."""
+        """Goes on to the end of a script's course, and then to a usual step, without comparing."""
         for step in range(self.ours.steps + 1, steps + 1):
-            self.eager.train(1)
             with self.ours.next_step() as call, self.observer.observing(), self.watch.step(step):
                 call()
+        self.watch.settle(self.ours, self.observer.observing)
+        self.eager.train(self.ours.steps - self.eager.steps)  # The two are timed on the same steps.
 
     def describe(
         self, warned: list[warnings.WarningMessage], real_run: Watch | None, with_code: bool
@@ -170,19 +169,12 @@ class _Explainer:
         ):  # Then `compile` has refused it, and only its warning says why.
             reasons = (str(w.message).partition(": ")[2] for w in warned if w.category is FallbackWarning)
             watch.note(1, Cause(next(reasons)), ours.optimizer)
-        if strands := list(eager_strands(self.observer)):
-            watch = Watch(ours.optimizer)
-            for cause, position in strands:
-                watch.note(1, cause, ours.optimizer, [position])
         report.fallbacks = watch.fallbacks({self.names[position] for position in updated})
-        for found in report.fallbacks if strands else ():
-            found.is_partial = {self.names[at] for at in updated} >= set(found.parameters)
-        report.recompiles, report.refusal = watch.recompiles(), watch.refusal
+        report.recompiles, report.left_to_torch = watch.recompiles(), watch.left_to_torch()
+        _add_route(report, watch)
         own = stepper_of(ours.optimizer)
         inner = (optimizer_of(stepper.handle) for stepper in innermost_steppers(own) if stepper is not own)
         report.inner = ["super().step()" if x is ours.optimizer else type(x).__name__ for x in inner]
-        if account := watch.account:
-            report.route, report.would_lose = account.route.value, account.would_lose
         if real_run:
             _add_real_run(report, real_run)
         # Triton's interpreter is for tests, and its time says nothing.
@@ -195,13 +187,22 @@ class _Explainer:
         report.compilations["ours"].launches = report.costs["compiled"].launches
 
 
+def _add_route(report: Report, watch: Watch) -> None:
+    report.refusal = watch.refusal()
+    if accounts := watch.accounts:
+        report.route = accounts[0].route.value
+        # Another inner step of a wrapper may still have kernels.
+        report.would_lose = sum(account.would_lose for account in accounts) >= max(len(report.inner), 1)
+
+
 def _add_real_run(report: Report, watch: Watch) -> None:
     """What the script's own optimizer did comes first. The copy adds what only its first step shows."""
     fallbacks, recompiles = watch.fallbacks(), watch.recompiles()
     reasons, values = {found.detail for found in fallbacks}, {found.value for found in recompiles}
     report.fallbacks = fallbacks + [found for found in report.fallbacks if found.detail not in reasons]
     report.recompiles = recompiles + [found for found in report.recompiles if found.value not in values]
-    report.refusal = watch.refusal or report.refusal
+    if watch.steps >= report.steps:  # A shorter run may have ended before it settled.
+        _add_route(report, watch)
 
 
 def _add_dynamo(report: Report, replicator: Replicator, holders: Values) -> None:
@@ -226,8 +227,7 @@ def examine(optimizer: Optimizer, course: Course, steps: int, stock: bool, code:
         replicator = Replicator(optimizer, course)
         explainer = _Explainer(replicator, report)
         if explainer.train():
-            if course.real_run is None:
-                explainer.follow(len(course.gradients))
+            explainer.follow(0 if course.real_run else len(course.gradients))
             explainer.describe(warned, course.real_run, code)
         probes, holders = is_worth_probing(explainer.ours.optimizer), values_of(explainer.eager.optimizer)
         del explainer  # Its replicas are as large as the model.

@@ -4,7 +4,8 @@ import copy
 import runpy
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,7 +21,7 @@ from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.optimizers.compiling import compile
 from optim_compile.step.stepper import Stepper
 
-from ..harness.trial import params_of
+from ..harness.trial import innermost_steppers, params_of
 from ..harness.watch import Watch
 from .formatting import count_of
 from .replica import compile_settings, replicate
@@ -60,7 +61,10 @@ class CapturedOptimizer:
     So the script's own optimizer is compiled after its first step, and watched to the end.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(
+        self, optimizer: Optimizer, without_hooks: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._without_hooks = without_hooks
         self.original = optimizer  # It is kept alive, so that no other optimizer takes its id.
         self.copy, self._compiled_as = replicate(optimizer, {}), compile_settings(optimizer)
         self.steps, self.is_inside = 0, False
@@ -85,7 +89,9 @@ class CapturedOptimizer:
         self._watched, step = stepper, stepper.step
 
         def watched_step(*args: Any, **kwargs: Any) -> Any:
-            with self._watch.step(self.steps):
+            # No trace could stand in for a step that calls its parent's, if that had our hooks around it.
+            is_innermost = innermost_steppers(stepper) == [stepper]
+            with self._watch.step(self.steps), self._without_hooks() if is_innermost else nullcontext():
                 return step(*args, **kwargs)
 
         vars(stepper)["step"] = watched_step
@@ -131,7 +137,7 @@ def capture_optimizers(
 
     def before(optimizer: Optimizer, args: object, kwargs: object) -> None:
         if id(optimizer) not in captured and params_of(optimizer):
-            captured[id(optimizer)] = CapturedOptimizer(optimizer)
+            captured[id(optimizer)] = CapturedOptimizer(optimizer, without_hooks)
         if found := captured.get(id(optimizer)):
             if found.steps == stop_after and not found.is_inside:
                 raise _StopScript
@@ -141,13 +147,24 @@ def capture_optimizers(
         if found := captured.get(id(optimizer)):
             found.leave()
 
+    hooks = ExitStack()
+
+    @contextmanager
+    def without_hooks() -> Iterator[None]:
+        hooks.close()
+        try:
+            yield
+        finally:
+            hooks.enter_context(core.global_step_hooks(before, after))
+
     with (
         patch.object(sys, "argv", [str(path), *arguments]),
         patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
         torch.compiler.set_stance("force_eager"),
-        core.global_step_hooks(before, after),
+        hooks,
         warnings.catch_warnings(),
     ):
+        hooks.enter_context(core.global_step_hooks(before, after))
         warnings.simplefilter("ignore", FallbackWarning)  # The report has them.
         try:
             runpy.run_path(str(path), run_name="__main__")

@@ -95,6 +95,15 @@ def _refusal(report: Diagnosis) -> Iterator[Note]:
         yield _note("No trace can stand in for the step", found, is_fault=False)
 
 
+def _left_to_torch(report: Diagnosis) -> Iterator[Note]:
+    """One line may hold several such ops, and the first is enough to find it."""
+    firsts: dict[object, Finding] = {}
+    for found in report.left_to_torch:
+        firsts.setdefault(found.location or found.detail, found)
+    for found in firsts.values():
+        yield _note(found.detail, found, is_fault=False)._replace(detail=None)
+
+
 def _kernels(report: Diagnosis) -> Iterator[Stages | Code]:
     for number, kernel in enumerate(report.kernels, 1):
         title = f"Kernel {number} ({kernel.backend}): {kernel.name}"
@@ -140,6 +149,7 @@ def sections_of(report: Diagnosis) -> list[Section]:
         "Runs its own Python": _refusal,
         "Recompiles": partial(_recompiles, "compile"),
         "Kernels": _kernels,
+        "Left to torch": _left_to_torch,
         "A step": _costs,
         "Dynamo's graph breaks": _breaks,
         "Dynamo's recompiles": partial(_recompiles, "dynamo"),

@@ -13,7 +13,9 @@ class _Advice(NamedTuple):
     rewrite: str | None
 
 
-_IN_A_HOOK = "a hook from `register_step_post_hook`, which runs outside the graph"
+EVER_CHANGING = "at nearly every step"  # These are the words with which `compile` gives up on tracing.
+
+_IN_A_HOOK = "a hook from `register_step_post_hook`, which runs after the step"
 _NUMPY = r"\b(np|numpy)\.|\.numpy\("
 _NUMPY_ON_TENSORS = (
     "NumPy works on a copy or view of the tensor, outside any kernel.",
@@ -29,19 +31,27 @@ _TO_PYTHON = (
     "`p.sub_(x * scale)` for `alpha=scale`.",
 )
 
+_BRANCH = (
+    r"\b(if|elif|while|assert|and|or|not)\b|(?<!\.)\b(min|max)\(",
+    "Python branches on a tensor's value, which is not known while the step is traced.",
+    "Keep the condition a tensor, compute both sides, and choose with `torch.where(condition, a, b)`. "
+    "For a bound, use `x.clamp(min=..., max=...)`.",
+)
+_FORMATS = (
+    "A number that changes is formatted into a string.",
+    f"Store the number itself, or build the string in {_IN_A_HOOK}.",
+)
+
 _BREAKS = [
     _Advice(
         r"`print`|logging\.|_warnings\.warn",
         "",
         "Printing, logging or warning is a side effect that a graph cannot hold.",
-        f"Put it under `if not torch.compiler.is_compiling():`, or move it into {_IN_A_HOOK}.",
+        f"Move it into {_IN_A_HOOK}. For Dynamo alone, `if not torch.compiler.is_compiling():` is enough.",
     ),
     _Advice(
         r"(?i)data.dependent (branching|expression|operator|assert)|data.dependent jump",
-        r"\b(if|elif|while|assert|and|or|not|min|max)\b",
-        "Python branches on a tensor's value, which is not known while the step is traced.",
-        "Keep the condition a tensor, compute both sides, and choose with `torch.where(condition, a, b)`. "
-        "For a bound, use `x.clamp(min=..., max=...)`.",
+        *_BRANCH,
     ),
     _Advice(r"(?i)dynamic shape|nonzero|masked_select|unique", "", *_DATA_DEPENDENT_SHAPE),
     _Advice(r"(?i)data.dependent|tolist", "", *_TO_PYTHON),
@@ -62,8 +72,7 @@ _BREAKS = [
     _Advice(
         r"BUILD_STRING|(?i:format)",
         "",
-        "A number that changes is formatted into a string.",
-        f"Store the number itself, or build the string in {_IN_A_HOOK}.",
+        *_FORMATS,
     ),
     _Advice(
         r"marked as skipped|time function|builtin",
@@ -116,48 +125,92 @@ _RECOMPILES = [
     ),
 ]
 
-_FALLBACKS = [
+# These say why no trace can stand in for a step.
+_REFUSALS = [
+    _Advice("reads a tensor's (value|memory)", _NUMPY, *_NUMPY_ON_TENSORS),
+    _Advice("reads a tensor's value", *_BRANCH),
+    _Advice("reads a tensor's value", "", *_TO_PYTHON),
+    _Advice(r"`(index|nonzero|masked_select|unique\w*)` does depends on", "", *_DATA_DEPENDENT_SHAPE),
     _Advice(
-        r"^`(getitem|nonzero|masked_select|unique)`",
-        r"\[[^\]]*([<>]|[=!]=|mask)|nonzero|unique|masked_",
-        *_DATA_DEPENDENT_SHAPE,
-    ),
-    _Advice(r"^`", _NUMPY, *_NUMPY_ON_TENSORS),
-    _Advice(r"^`(item|tolist|float)`", "", *_TO_PYTHON),
-    _Advice(
-        r"^`",
-        r"\.data\s*=[^=]",
+        "sets `data`",
+        "",
         "Assigning to `.data` gives the tensor new memory, which a kernel cannot do.",
         "Write in place: `p.copy_(new)`.",
     ),
+    _Advice("formats a string", "", *_FORMATS),
     _Advice(
-        r"^`(view|reshape|flatten|ravel|dot|view_as|reshape_as)`",
+        r"draws random numbers|calls `(rand\w*|shuffle|choice|sample|uniform|gauss|normal)`",
         "",
-        "A kernel follows each tensor in its own shape, and this changes it.",
+        "Random numbers must be drawn one call at a time, in eager's order.",
+        "Draw them in a hook from `register_step_pre_hook`, and hand them over in the state or the group.",
+    ),
+    _Advice(
+        "calls `.*`, which a trace|sets a global",
+        "",
+        "This may have an effect that a trace cannot repeat, as printing or reading a clock has.",
+        f"Move it into {_IN_A_HOOK}.",
+    ),
+    _Advice("imports a module", "", "An import may run any code.", "Import it at the top of the file."),
+    _Advice(
+        "depends on another|changes something that all iterations share|last iteration|combines values of",
+        "",
+        "The loop carries a value from one parameter to the next, so one trace cannot serve them all.",
+        "Change shared values before or after the loop. To total something, add up 0-d tensors in one loop, "
+        "and use the total in a second.",
+    ),
+    _Advice(
+        "singles out one|parameter's position|each in its own way",
+        "",
+        "The step tells parameters apart by position or identity, so one trace cannot serve them all.",
+        "Put those that differ into a parameter group of their own, with a setting that says so.",
+    ),
+    _Advice(
+        "state of all parameters at once",
+        "",
+        "A trace reaches state only through the parameter that its loop is at.",
+        'Loop over `group["params"]`, and take `self.state[p]`.',
+    ),
+    _Advice(
+        "closure",
+        "",
+        "A trace can take over only after one call of the closure, ahead of any other work.",
+        "Call the closure first and once, or compute the gradients before `step()`.",
+    ),
+    _Advice(
+        "autograd records",
+        "",
+        "A kernel cannot be differentiated.",
+        "Decorate `step` with `@torch.no_grad()`.",
+    ),
+    _Advice(
+        EVER_CHANGING,
+        "",
+        "A trace serves one path through the step, with the same keys and lengths. These keep changing.",
+        "Compute with a number that changes, instead of using it as a key. Keep a running sum in place of a "
+        "history. Dynamo's recompiles may name the value.",
+    ),
+]
+
+# These say why an op, or a parameter's whole update, is left to torch.
+_OBSTACLES = [
+    _Advice(
+        r"^`(dot|vdot)`",
+        "",
+        "A kernel follows each tensor in its own shape, and this needs it flat.",
         "Work on the tensor as it is: `(a * b).sum()` for the `torch.dot` of two flattened tensors.",
     ),
     _Advice(
-        r"^`(sum|mean|norm|amax|amin|linalg_vector_norm|var|std|unsqueeze)`",
+        r"^`(sum|mean|norm|amax|amin|linalg_vector_norm|var|std)`",
         "",
-        "A kernel reduces a whole tensor, or along its last two dimensions, and keeps them.",
-        "Reduce along `dim=-1` or `dim=-2` with `keepdim=True`, in place of `unsqueeze`.",
+        "A kernel reduces a whole tensor, or along one of its last two dimensions.",
+        "Reduce everything, or along `dim=-1` or `dim=-2` with `keepdim=True`.",
     ),
     _Advice(
-        r"^`(rand\w*|normal|bernoulli|uniform)`", "", "A kernel cannot draw from torch's generator.", None
-    ),
-    _Advice(
-        r"^`stack`",
-        "norm|sum|mean",
-        "Stacking a number of each parameter ties all their updates together.",
-        "Leave the numbers as a list of 0-d tensors, and compute on each, or with `torch._foreach_*`.",
-    ),
-    _Advice(
-        "serves other tensors",
+        r"^`.*not elementwise",
         "",
-        "A number from these parameters' updates is needed by other parameters, so it has to come first.",
-        "Take it from tensors that the step does not write, or write the optimizer as a rule with `totals`.",
+        "A kernel holds elementwise ops and reductions, and this is neither.",
+        None,
     ),
-    _Advice(r"^`", "", "A kernel holds elementwise ops and reductions, and this is neither.", None),
     _Advice(
         "dense layout",
         "",
@@ -190,4 +243,4 @@ def on_recompile(guard: str, location: Location | None) -> Finding:
 
 
 def on_fallback(reason: str, location: Location | None) -> Finding:
-    return _finding(_FALLBACKS, reason, location)
+    return _finding(_REFUSALS + _OBSTACLES, reason, location)

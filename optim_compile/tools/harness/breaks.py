@@ -11,7 +11,6 @@ from types import CodeType
 
 from optim_compile.adapters import dynamo_records
 from optim_compile.adapters.dynamo_records import Break
-from optim_compile.polyfills.dynamo_adapter import scalar_maths
 
 from . import advice
 from .findings import Finding, Location
@@ -84,7 +83,7 @@ def breaks_of(
 
     def next_break(known: list[Location], args: tuple[object, ...]) -> Break | None:
         variants = _without(known)
-        with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)), scalar_maths():
+        with dynamo_records.substituting(lambda code: variants.get(_identity(code), code)):
             return dynamo_records.first_break(call_step, *args)
 
     def search_and_step(*args: object) -> object:

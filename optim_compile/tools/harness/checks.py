@@ -105,9 +105,9 @@ def _problems(kind: str, found: Findings, result: CheckResult) -> Iterator[str]:
             yield _told(f"runs eagerly: {fallback.detail}", fallback)
 
 
-def _train(trial: Trial, settling_steps: int, endless: int) -> Findings:
+def _train(trial: Trial, watch: Watch, settling_steps: int, endless: int) -> Findings:
     """Whatever Dynamo does here, it does because the trial's step is under `torch.compile`."""
-    watch, log = Watch(trial.optimizer, endless), RecompileLog("dynamo", endless)
+    log = RecompileLog("dynamo", endless)
     breaks, before = dynamo_records.graph_breaks(), values_of(trial.optimizer)
     for number in range(1, STEPS + 1):
         with trial.next_step() as step, watch.step(number):
@@ -120,8 +120,7 @@ def _train(trial: Trial, settling_steps: int, endless: int) -> Findings:
     reasons = (dynamo_records.graph_breaks() - breaks).elements()
     return Findings(
         breaks=[advice.on_break(reason.partition("\n")[0], reason, None) for reason in reasons],
-        recompiles=watch.recompiles() + log.findings(),
-        fallbacks=watch.fallbacks(),
+        recompiles=log.findings(),
     )
 
 
@@ -157,11 +156,15 @@ class ConfigCheck:
         """It is the same for every back end."""
         return probe(lambda: self._problem.trial(self._maker(self._config.cls)))
 
-    def _judge(self, result: CheckResult, trial: Trial, found: Findings, compares: bool = True) -> None:
+    def _judge(
+        self, result: CheckResult, trial: Trial, watch: Watch, found: Findings, compares: bool = True
+    ) -> None:
         if compares:
             result.problems += self._references.differences(outcome_of(trial, self._problem.scratch_keys))
             result.parity = not result.problems
             found.mismatch = Mismatch(STEPS, None, None, result.problems[0]) if result.problems else None
+        watch.settle(trial)
+        found.recompiles, found.fallbacks = watch.recompiles() + found.recompiles, watch.fallbacks()
         result.launches = trial.count_launches().count
         result.faults, result.graph_breaks = found.faults, len(found.breaks)
         result.recompiles = sum(len(recompile.steps) for recompile in found.endless)
@@ -172,22 +175,24 @@ class ConfigCheck:
     def _check_ours(self, result: CheckResult) -> None:
         problem = replace(self._problem, device=device_for(result.backend))
         trial = compiled_trial(self._maker(self._config.cls), problem, result.backend)
-        if not trial.tracer and not trial.needs_closure:
+        if not trial.has_no_rule and not trial.needs_closure:
             trial.step_function = torch.compile(trial.optimizer.step)
         # Our own classes promise more than to settle: they compile once.
-        is_ours = self._config.cls.__module__.partition(".")[0] == "optim_compile"
-        found = _train(trial, settling_steps=1, endless=1 if is_ours else ENDLESS)
-        if is_worth_probing(trial.optimizer):
-            own = [recompile for recompile in found.recompiles if recompile.by == "compile"]
-            found.breaks, found.recompiles = self._probed.breaks, own + self._probed.recompiles
-        self._judge(result, trial, found)
+        endless = 1 if self._config.cls.__module__.partition(".")[0] == "optim_compile" else ENDLESS
+        watch = Watch(trial.optimizer, endless)
+        found = _train(trial, watch, settling_steps=1, endless=endless)
+        self._judge(
+            result, trial, watch, replace(self._probed) if is_worth_probing(trial.optimizer) else found
+        )
 
     def _check_stock(self, result: CheckResult) -> None:
         trial = self._problem.trial(self._maker(self._config.stock or self._config.cls))
         trial.step_function = torch.compile(trial.optimizer.step)
         is_triton = result.backend == "triton"
         with stock_inductor_adapter.recorded_triton() if is_triton else stock_inductor_adapter.recorded_cpp():
-            self._judge(result, trial, _train(trial, _STOCK_SETTLING_STEPS, endless=1), not is_triton)
+            watch = Watch(trial.optimizer)
+            found = _train(trial, watch, _STOCK_SETTLING_STEPS, endless=1)
+            self._judge(result, trial, watch, found, compares=not is_triton)
 
     def run(self, backend: str) -> CheckResult:
         result, start = CheckResult(self._config.name, backend), time.perf_counter()

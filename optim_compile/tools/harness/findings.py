@@ -45,6 +45,13 @@ class Fallback(Finding):
 
 
 @dataclass
+class Refusal(Finding):
+    """Why no trace can stand in for a step's Python. It is no fault, unless that makes the step eager."""
+
+    steps: int | None  # This many steps met it. It is None if the usual step does.
+
+
+@dataclass
 class Mismatch:
     step: int
     parameter: str | None

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters import core, dynamo, dynamo_records
 from optim_compile.frontend.optimizer import SteppedOptimizer, stepper_of
-from optim_compile.polyfills.dynamo_adapter import scalar_maths
 from optim_compile.recording.traced_stepper import TracedStepper
 
 from .breaks import breaks_of
@@ -79,7 +78,7 @@ def _steps_until_break(trial: Trial, steps: int, found: Findings) -> dynamo_reco
         graphs += 1
         return module.forward
 
-    compiled = dynamo_records.compile_whole(_call_step, run_as_it_is, scalar_maths)
+    compiled = dynamo_records.compile_whole(_call_step, run_as_it_is)
 
     def trace(*args: Any) -> object:
         values.append(values_of(trial.optimizer))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
@@ -15,14 +15,12 @@ from torch.optim import Optimizer
 
 from optim_compile.errors import FallbackWarning
 from optim_compile.frontend.checkpoints import with_integer_counters
+from optim_compile.frontend.inner_optimizers import inner_optimizers
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.traced_stepper import TracedStepper
 from optim_compile.step.stepper import Stepper, optimizer_of
 
 from .launches import CLOSURE_RANGE, Launches, count_launches
-
-if TYPE_CHECKING:
-    from optim_compile.recording.tracer import Tracer
 
 Step = Callable[[], object]
 
@@ -39,6 +37,11 @@ def names_of(optimizer: Optimizer) -> list[str]:
         for index, group in enumerate(optimizer.param_groups)
         for at in range(len(group["params"]))
     ]
+
+
+def with_inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Each comes before the one that holds it."""
+    return [*(x for inner in inner_optimizers(optimizer) for x in with_inner_optimizers(inner)), optimizer]
 
 
 def innermost_steppers(stepper: Stepper | None) -> list[Stepper]:
@@ -98,10 +101,9 @@ class Trial:
         return self.params[0].device
 
     @property
-    def tracer(self) -> "Tracer | None":
-        """None unless the optimizer is compiled and has no rule."""
-        stepper = stepper_of(self.optimizer)
-        return stepper.tracer if isinstance(stepper, TracedStepper) else None
+    def has_no_rule(self) -> bool:
+        """Whether the optimizer is compiled, and its step is still its own Python."""
+        return isinstance(stepper_of(self.optimizer), TracedStepper)
 
     def saved_state(self, param: Tensor) -> dict[str, object]:
         """Returns a parameter's state as a checkpoint would hold it."""
