@@ -170,9 +170,9 @@ class Deferral(TorchFunctionMode):
             size != 1 or not any(map(self._pending.is_written, storages))
         ):
             return None
-        if (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or dispatching.has_transform():
-            return None
         effect = effect_of(form)
+        if torch.is_grad_enabled() and any(tensors[at].requires_grad for at in effect.differentiated):
+            return None
         if effect.results and effect.results[0].is_source and not effect.written:
             return tensors[effect.results[0].source or 0]
         if (
@@ -181,7 +181,7 @@ class Deferral(TorchFunctionMode):
             or torch.is_inference_mode_enabled()
         ):
             return None
-        if not all(map(effect.takes_number, numbers)):
+        if not all(map(effect.takes_number, numbers)) or dispatching.has_transform():
             return None
         for at in effect.written:
             target, storage = tensors[at], storages[at]

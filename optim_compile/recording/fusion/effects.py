@@ -1,7 +1,7 @@
 """What a form of call does. It is found by making the call on scratch tensors, and so is never a guess."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _SAFE_OP_NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot addr linalg_qr trace tril triu diag_embed flip roll repeat
     sum mean amax amin max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
     count_nonzero argmax argmin sort topk median cat stack constant_pad_nd _softmax _unsafe_view
-    squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty
+    _foreach_mul squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty
 """
 _SAFE_OPS = elementwise.NAMES.union(_SAFE_OP_NAMES.split())
 _INTEGER_DIVISIONS = ("div", "remainder", "fmod", "floor_divide")
@@ -60,6 +60,17 @@ class Effect:
     @property
     def reduces(self) -> bool:
         return self.call is not None and self.call.name in reducing.FUNCTIONS
+
+    @cached_property
+    def read_by_call(self) -> list[int]:
+        """Leaves out an operand that only gives a shape or a dtype, or is overwritten whole."""
+        leaves = (*self.call.args, *self.call.kwargs.values()) if self.call else ()
+        return [leaf.index for leaf in leaves if isinstance(leaf, TensorSlot)]
+
+    @cached_property
+    def differentiated(self) -> Collection[int]:
+        """Autograd takes note of the call if one of these operands requires a gradient."""
+        return {*self.read_by_call, *self.written} if self.call else range(len(self.form.layouts))
 
     @cached_property
     def takes_number(self) -> Callable[[Any], bool]:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from ..account import Frames
 from .effects import Effect
-from .forms import TensorSlot
 from .layout import Layout
 
 
@@ -50,10 +49,7 @@ class Op:
 
     @cached_property
     def read_by_kernel(self) -> list[Cell]:
-        """Leaves out an operand that only gives a shape or a dtype, or is overwritten whole."""
-        assert self.effect.call is not None
-        leaves = (*self.effect.call.args, *self.effect.call.kwargs.values())
-        return [self.operands[leaf.index] for leaf in leaves if isinstance(leaf, TensorSlot)]
+        return [self.operands[at] for at in self.effect.read_by_call]
 
 
 @dataclass(eq=False)

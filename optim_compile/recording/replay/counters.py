@@ -53,7 +53,7 @@ class Counters:
 
     def follow(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Call it for each op, in order."""
-        function, call, values = op.effect.form.function, op.effect.call, self._values
+        function, values = op.effect.form.function, self._values
         name = SPELLINGS[function].name if function in SPELLINGS else ""
         apply = operator.mod if function in _REMAINDERS else _OPERATORS.get(name)
         readers = [values.get(x.cell) if isinstance(x, TensorValue) else (lambda x=x: x) for x in args]
@@ -64,7 +64,7 @@ class Counters:
         dtypes = [cell.layout.dtype for cell in (*op.operands, result)]
         if name in ("tensor", "scalar_tensor") and not op.operands and op.numbers:
             apply, readers = operator.pos, readers[:1]
-        elif call and call.name == "same" and call.args == (0,):
+        elif name in ("zeros", "zeros_like", "new_zeros", "zero"):
             apply, readers = int, []
         elif apply is None or len(args) != 2 or kwargs not in ({}, {"alpha": 1}) or None in readers:
             return

@@ -77,7 +77,8 @@ class Dicts:
         statement = "del {}[{}]" if value is MISSING else "{}[{}] = {}"
         operands = () if value is MISSING else (value,)
         if not self._is_parameter_key(mapping, key):
-            self.heap.write(mapping, statement, key := self._constant(key), *operands)
+            key = self._constant(key)
+            self.heap.write(mapping, statement, key, *operands)
             if value is MISSING:
                 mapping.deleted.add(key)
                 mapping.entries.pop(key, None)
@@ -89,6 +90,9 @@ class Dicts:
         if value is MISSING or mapping.is_counted:
             raise Refusal("it goes through the state of all parameters at once")
         if self._entry_of(mapping, key) is MISSING:
+            # The keys of a dictionary keep the order in which they came, and a replay adds parameters first.
+            if any(write.target is mapping for write in mapping.scope.writes):
+                raise Refusal("it adds both parameters and other keys to one dictionary")
             key.scope.insertions.append((self.loops.count, mapping))
         mapping.has_parameter_keys, key.scope.entries[mapping] = True, value
         self.heap.write(key, "{1}[{0}] = {2}", mapping, value)

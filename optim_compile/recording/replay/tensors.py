@@ -107,7 +107,7 @@ class Tensors:
             source = self._inputs.get(tensor.cell.base)
             if source and not memory.fits_storage(source.real):
                 raise FreedStorage
-            if self.loops.grad_mode and self.requires_grad(tensor):
+            if self.loops.grad_mode and at in effect.differentiated and self.requires_grad(tensor):
                 raise Refusal("autograd records the step")
             self.loops.note_read(tensor, tensor.cell.base)
             if at in effect.written:
