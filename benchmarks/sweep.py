@@ -152,7 +152,7 @@ def examine(cls: type, sizes: Sequence[str] = ()) -> dict[str, Any]:
             result[size] = measure(make, replace(problem, shapes=shapes), counts_bytes=size == "large")
     except Exception as error:
         return {"wrong": [f"{type(error).__name__}: {error}"[:300]], "route": "failed"}
-    return result | {"refusal": str(compiled.tracer.account.refusal or "")}
+    return result | {"refusal": str(stepper_of(compiled.optimizer).tracer.account.refusal or "")}
 
 
 def summarise(results: dict[str, dict[str, Any]], sizes: Sequence[str]) -> None:

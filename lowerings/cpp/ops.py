@@ -7,6 +7,7 @@ import torch
 
 from ..ir import rounding, table
 from ..ir.program import LoweringError, Program, Value
+from . import maths
 
 TYPES = {
     torch.bool: "bool",
@@ -82,6 +83,10 @@ def _has_only_plain_nans(program: Program, value: Value) -> bool:
     return bool(value.domain) and all(program.inputs[int(v.literal)].dtype == torch.bfloat16 for v in loads)
 
 
+def has_vector_form(value: Value) -> bool:
+    return value.op in maths.OPS and value.dtype == torch.float32 and bool(value.domain)
+
+
 def assignments(program: Program, values: Iterable[Value], read: Callable[[Value], str]) -> list[str]:
     """`read` spells a load, and a reduction that has been computed."""
     lines = []
@@ -97,6 +102,8 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
             expression = f"pick({program.names[value.args[0]]}, ({ctype})1, ({ctype})0)"
         elif value.op == "round_to_bfloat16" and _has_only_plain_nans(program, value):
             expression = f"round_to_bfloat16({program.names[value.args[0]]})"  # twice as fast
+        elif has_vector_form(value):
+            expression = f"vector_{value.op}({', '.join(program.names[arg] for arg in value.args)})"
         elif value.op in _OPS:
             args = (program.names[arg] for arg in value.args)
             expression = _OPS[value.op].format(*args, type=ctype, f="f" if ctype == "float" else "")

@@ -8,8 +8,8 @@ import torch
 from ..ir import rounding, table
 from ..ir.program import Domain, Kind, Value
 from ..ir.stages import Loop, Schedule, Stage
-from . import layout, library
-from .ops import TYPES, assignments
+from . import layout, library, maths
+from .ops import TYPES, assignments, has_vector_form
 
 _TILE_BYTES = 256  # of each operand between prefetches; smaller and larger both measured slower
 _SPARSE_TILE_BYTES = 4096  # a whole row of most embeddings, so that its repeats are found once
@@ -341,6 +341,7 @@ def _library(schedule: Schedule) -> str:
         library.BASICS: True,
         library.FLOAT16: any(item.dtype == torch.float16 for item in program.inputs)
         or any(value.op == "round_to_float16" for value in program.live),
+        maths.SOURCE: any(map(has_vector_form, program.live)),
         library.NOISE: any(value.op == "noise" for value in program.live),
         library.REDUCTIONS: bool(schedule.totals or schedule.in_scratch),
         library.AXES: bool(schedule.in_scratch),

@@ -11,7 +11,7 @@ from .fusion.effects import Effect
 from .fusion.layout import Layout
 from .fusion.planning import KernelStage, Plan
 
-EAGER_OP = 4.0
+EAGER_OP, ALLOCATION = 4.0, 3.0
 # Eager is taken to find its tensors in cache, so that the gain is not overestimated.
 _BYTES_PER_MICROSECOND = {"cpu": 40_000, "cuda": 2_000_000}
 # On smaller tensors, holding an op back costs more than it can save.
@@ -27,8 +27,13 @@ def traffic(layouts: Iterable[Layout]) -> float:
     return sum([x.size * x.dtype.itemsize / _BYTES_PER_MICROSECOND[x.device.type] for x in layouts])
 
 
+def eager_traffic(effect: Effect) -> float:
+    is_view = not effect.written and all(result.source is not None for result in effect.results)
+    return 0.0 if is_view else traffic((*effect.form.layouts, *(result.layout for result in effect.results)))
+
+
 def eager_time(effect: Effect) -> float:
-    return EAGER_OP + traffic((*effect.form.layouts, effect.results[0].layout))
+    return EAGER_OP + eager_traffic(effect)
 
 
 def replay_overhead(lines: int, kinds: int, members: int, launches: int) -> float:

@@ -23,8 +23,9 @@ from .closures import closure_in, with_closure
 from .deferring.mode import Deferral
 from .deferring.pending import Plans
 from .replay.interpreter import ClosureResult
-from .replay.replayer import Replay, Replayer
-from .replay.tracing import StepCall
+from .replay.replayer import Replayer
+from .replay.trace import Attempt
+from .replay.tracing import Settings, StepCall
 
 _STEPS_BEFORE_WARNING = 3  # A step that only creates its state as written is not worth one.
 _MOST_LOSSES = 2
@@ -48,7 +49,7 @@ class Tracer:
     def __init__(self, name: str, step: Callable[..., Any], settings: CompileSettings) -> None:
         self._step, self._name, self._settings = step, name, settings
         self._is_forced = settings.strict or settings.backend is not None
-        self._replayer = Replayer(name, settings.backend, self._is_forced)
+        self._replayer = Replayer(name, Settings(settings.backend, self._is_forced))
         self._plans: Plans | None = None
         self._idle_steps = self._refused_steps = self._losses = self._steps_until_deferring = 0
         self._has_given_address = False
@@ -81,12 +82,12 @@ class Tracer:
         replay = self._replayer.prepare(call)
         return self._without_replay(call) if replay is None else self._run(replay)
 
-    def _run(self, replay: Replay) -> Any:
-        account = self.account = replay.account
+    def _run(self, replay: Attempt) -> Any:
+        account = self.account = replay.trace.account
         self._refused_steps = 0
         if account.eager_parameters:
             self._report("part of the step", next(iter(account.eager_parameters.values())))
-        return replay.run(*replay.arguments)
+        return replay.run()
 
     def _step_with_closure(self, call: StepCall, closure: Callable[[], Any]) -> Any:
         """Python runs the step up to its closure. If it has only read until then, a replay can take over."""

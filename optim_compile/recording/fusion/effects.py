@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optim_compile.adapters import dispatching, tracing
 from optim_compile.errors import first_line
+from optim_compile.lowerings.cpp import maths
 from optim_compile.runtime.eligibility import REAL_DTYPES
 
 from . import elementwise, reducing
@@ -22,7 +23,7 @@ from .rounding import rounded_operands
 # Beside pointwise ops and views, these never fail on a value, and their results' shapes depend on none.
 _SAFE_OP_NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot addr linalg_qr trace tril triu diag_embed flip roll repeat
-    sum mean amax amin max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
+    sum mean amax amin aminmax max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
     count_nonzero argmax argmin sort topk median cat stack constant_pad_nd _softmax _unsafe_view
     _foreach_mul squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty
 """
@@ -30,6 +31,7 @@ _SAFE_OPS = elementwise.NAMES.union(_SAFE_OP_NAMES.split())
 _INTEGER_DIVISIONS = ("div", "remainder", "fmod", "floor_divide")
 # Torch reads a 0-d tensor that is given for a scale or a bound. A kernel takes it as an operand.
 _TAKE_TENSOR_AS_NUMBER = ("add", "sub", "addcmul", "addcdiv", "clamp", "clip", "fill", "full_like")
+_SCALAR_MATHS = ("sin", "cos", "erf", "atan2")
 _SMALL = 4096  # A tensor of more elements is tried in miniature, if its size cannot matter.
 
 
@@ -78,6 +80,15 @@ class Effect:
         return _range_test(self.results[0].layout.dtype if self.results else torch.float64)
 
     @cached_property
+    def is_quicker_in_torch(self) -> bool:
+        """A C++ kernel would call the C library for each element, where torch computes a vector at once."""
+        if self.call is None or (result := self.results[0].layout).device.type != "cpu" or result.size == 1:
+            return False
+        is_literal_power = self.call.name == "pow" and isinstance(self.call.args[1], (int, float))
+        is_vectorised = self.common_dtype != torch.float64 or is_literal_power
+        return self.call.name in _SCALAR_MATHS or (self.call.name in maths.OPS and not is_vectorised)
+
+    @cached_property
     def is_fusable(self) -> bool:
         """Whether a kernel can take it, if each of its tensors belongs to one parameter."""
         layouts = [*self.form.layouts, self.results[0].layout] if self.call else []
@@ -85,7 +96,12 @@ class Effect:
         is_real = all(
             x.dtype in (*REAL_DTYPES, torch.bool) and x.device == layouts[0].device for x in layouts
         )
-        return bool(layouts) and is_real and all(map(large[0].is_like, large) if large else ())
+        return (
+            bool(layouts)
+            and is_real
+            and not self.is_quicker_in_torch
+            and all(map(large[0].is_like, large) if large else ())
+        )
 
 
 @cache

@@ -65,6 +65,8 @@ def obstacle_of(op: Op, tape: Tape) -> str | None:
             if layout.shape == frame.shape:
                 return "its tensors do not share one dense layout"
             return "tensors of different shapes are broadcast"
+    if op.effect.is_quicker_in_torch:
+        return f"`{op.effect.name}` is quicker in torch than in a C++ kernel"
     if op.effect.reduces and op.operands[0].tape is not tape:
         return "a tensor is shared by all parameters"
     if op.effect.reduces and (frame.size < 2 or (op.results[0].layout.shape and frame.order != ())):

@@ -130,7 +130,6 @@ class Runner:
 
     def __init__(self) -> None:
         self._launches: dict[tuple[LaunchKey, int], tuple[Launch, list[int]]] = {}
-        self._bump_versions = checks().bump_versions
 
     def run(self, jobs: list[Job]) -> None:
         """The jobs must not write what another one reads or writes."""
@@ -190,7 +189,7 @@ class Runner:
         launch = self._launch_for(parts[0][0], scalar_rows)
         try:
             rejected = launch.bind(sources)
-            self._bump_versions(bumped)
+            checks().bump_versions(bumped)
             launch.run(scalars)
         finally:
             launch.release()

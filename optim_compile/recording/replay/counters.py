@@ -9,15 +9,18 @@ import torch
 from ..fusion.forms import SPELLINGS
 from ..fusion.tape import Cell, Op
 from .script import Script
-from .values import Refusal, Stage, TensorValue
+from .values import Stage, TensorValue
 
 _OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "eq", "ne", "lt", "le", "gt", "ge")}
 _REMAINDERS = (torch.Tensor.__mod__, torch.Tensor.remainder, torch.remainder)
-_READS_VALUE = "it reads a tensor's value"
 
 
 def _is_exact(number: Any, limit: int) -> bool:
     return bool(number % 1 == 0 and -limit <= number <= limit)
+
+
+class _Inexact(Exception):
+    pass
 
 
 class Counters:
@@ -38,9 +41,11 @@ class Counters:
             self._values[tensor.cell] = read
 
     def value_of(self, cell: Cell) -> Any:
-        if cell not in self._values:
-            raise Refusal(_READS_VALUE)
-        return self._values[cell]()
+        """None if only running the ops can tell."""
+        try:
+            return self._values[cell]() if cell in self._values else None
+        except _Inexact:
+            return None
 
     def _exact(self, value: Any, dtype: torch.dtype) -> Any:
         if dtype != torch.bool:
@@ -48,7 +53,7 @@ class Counters:
                 int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max // 2
             )
             if dtype == torch.uint8 or not self._script.compute(_is_exact, value, limit):
-                raise Refusal(_READS_VALUE)
+                raise _Inexact
         return value
 
     def follow(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

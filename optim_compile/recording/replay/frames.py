@@ -5,6 +5,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..fusion.forms import NUMBER_TYPES
 from .attributes import Attributes
 from .bytecode import VERSION, bytecode_of
 from .dicts import Dicts
@@ -34,8 +35,8 @@ _UNKNOWN = {
 }
 
 
-def _number_type(value: Any) -> type:
-    return type(value.value if isinstance(value, Var) else value)
+def _is_number(value: Any) -> bool:
+    return type(value.value if isinstance(value, Var) else value) in NUMBER_TYPES
 
 
 class Machine(Protocol):
@@ -244,8 +245,8 @@ class Frame:
             return False
         if self.heap.tensors.can_be_term(right):
             self.heap.tensors.add_term(variable, right)
-        elif _number_type(left) is int and _number_type(right) is int:
-            loop.totals[variable].append((self.loops.scope, self.heap.script.fix(right)))
+        elif _is_number(left) and _is_number(right):
+            loop.totals[variable].append((self.loops.scope, right))
         else:
             return False
         loop.read[variable] -= 1

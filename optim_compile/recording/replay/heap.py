@@ -128,7 +128,7 @@ class Heap:
         self.groups.append(group := Group(items.name, items.real))
         samples = self._samples.setdefault(id(items.real), _first_samples(items.real))
         for position, count in sorted(samples.items()):
-            kind = Scope(group, position, count, len(self.script.kinds))
+            kind = Scope(group, self.script.whole, position, count, len(self.script.kinds))
             self.script.kinds.append(kind)
             group.kinds.append(kind)
             param = self.value_of(items.real[position], Expression("params[at]", kind, Stage.LOAD))

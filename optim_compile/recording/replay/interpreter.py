@@ -4,6 +4,7 @@ It knows a small, safe part of Python and torch. At anything else, and at any ex
 """
 
 import inspect
+from collections.abc import Sequence
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -89,10 +90,16 @@ def _bind(function: Function, args: list[Any], kwargs: dict[str, Any], dicts: Di
 
 
 class Interpreter:
-    def __init__(self, samples: Samples, parameter_ids: set[int], stops_at_closure: bool = False) -> None:
+    def __init__(
+        self,
+        samples: Samples,
+        parameter_ids: set[int],
+        late_values: Sequence[Any] = (),
+        stops_at_closure: bool = False,
+    ) -> None:
         self.script = Script()
         self.loops = Loops(self.script, torch.is_grad_enabled())
-        self.tensors = Tensors(self.loops, self.place_in_source)
+        self.tensors = Tensors(self.loops, self.place_in_source, late_values)
         self.heap = Heap(self.tensors, samples, parameter_ids)
         self.lists, self.dicts = Lists(self.heap), Dicts(self.heap)
         self.stacks = Stacks(self.lists)

@@ -1,46 +1,67 @@
 """Judges a trace: whether it is worth its kernels, and what it leaves to torch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 from torch import Tensor
 
 from .. import costs
 from ..account import Account, Cause, Route
 from ..fusion.fused import obstacle_of
-from .program import Program
+from ..fusion.tape import Op
+from .program import Entry, Gather
 from .script import Script
-from .trace import Sorting, Trace
+from .trace import Attempt
+from .values import Scope
 
 
-def would_win(script: Script, program: Program, sorting: Sorting) -> bool:
-    """It is asked before any kernel is built, so it takes each run of fusable ops for one launch."""
-    saved, launches = 0.0, 0
-    for phase in program.phases:
-        saved -= costs.EAGER_OP * sum(
-            len(sorting.members[x.number]) for g in phase.gathers for s in g.stretches for x, _ in s
-        )
-        for kind, ops in phase.ops.items():
-            members = sorting.members[kind.number] if kind.group else ()
-            fusable = [op for op in ops if members and obstacle_of(op, kind.tape) is None]
-            if not fusable:
-                continue
-            runs = sum(op in fusable and (at == 0 or ops[at - 1] not in fusable) for at, op in enumerate(ops))
-            made = {cell for op in fusable for cell in op.made}
-            written = {cell for op in fusable for cell in op.written} - made
-            read = {cell for op in fusable for cell in op.operands} - made
-            in_eager = sum(costs.eager_time(op.effect) - costs.EAGER_OP for op in fusable)
-            moved = in_eager - costs.traffic(cell.layout for cell in (*read, *written)) * (1 + (runs - 1) / 2)
-            sizes = sum(record[2].numel() for record in members) / max(kind.inputs[0].cell.layout.size, 1)
-            saved += costs.EAGER_OP * (len(fusable) - runs + 1) * len(members) + max(moved, 0) * sizes
-            launches += runs
-    lines = sum(map(len, script.whole.lines.values()))
-    return saved > costs.replay_overhead(lines, len(script.kinds), sum(map(len, sorting.members)), launches)
+def _times(kind: Scope, ops: list[Op], attempt: Attempt) -> tuple[float, float, int]:
+    """In eager, and with each run of fusable ops as one launch. It also returns the number of those runs."""
+    members = attempt.members[kind.number] if kind.group else [()]
+    model = kind.inputs[0].cell.layout.size if kind.tape.model else 0
+    scale = sum(record[2].numel() for record in members) / model if model else len(members)
+    eager, compiled, runs = 0.0, 0.0, 0
+    for is_fused, own in groupby(ops, key=lambda op: bool(kind.group) and obstacle_of(op, kind.tape) is None):
+        run = list(own)
+        time = sum(costs.EAGER_OP * len(members) + costs.eager_traffic(op.effect) * scale for op in run)
+        eager += time
+        if is_fused:
+            made = {cell for op in run for cell in op.made}
+            read = {cell for op in run for cell in op.read_by_kernel} - made
+            written = {cell for op in run for cell in op.written} - made
+            time = costs.traffic(cell.layout for cell in (*read, *written)) * scale
+            time += costs.ALLOCATION * len(members) * (run[-1] is not ops[-1])
+            runs += 1
+        compiled += time
+    return eager, compiled, runs
 
 
-def account_of(trace: Trace, script: Script, sorting: Sorting, params: Sequence[Tensor]) -> Account:
+def _by_scope(entries: Sequence[Entry]) -> dict[Scope, list[Op]]:
+    found = defaultdict(list)
+    for scope, op in entries:
+        if isinstance(op, Op):
+            found[scope].append(op)
+    return found
+
+
+def would_win(script: Script, as_written: list[Entry], work: list[list[Entry]], attempt: Attempt) -> bool:
+    """It is asked before any kernel is built. `work` has the entries of the step itself and of each probe."""
+    saved = sum(_times(*pair, attempt)[0] for pair in _by_scope(as_written).items())
+    launches = 0
+    for entries in work:
+        for scope, ops in _by_scope(entries).items():
+            _, time, runs = _times(scope, ops, attempt)
+            saved, launches = saved - time, launches + runs
+        launches += sum(isinstance(op, Gather) for _, op in entries)
+    lines, members = sum(map(len, script.whole.lines.values())), sum(map(len, attempt.members))
+    return saved > costs.replay_overhead(lines, len(script.kinds), members, launches + len(work) - 1)
+
+
+def account_of(attempt: Attempt, script: Script, params: Sequence[Tensor]) -> Account:
     positions, eager, causes = {id(param): at for at, param in enumerate(params)}, {}, dict[Cause, None]()
-    for kind, members in zip(script.kinds, sorting.members):
-        plans = [plan for phase in trace.phases for number, plan in phase.plans if number == kind.number]
+    for kind, members in zip(script.kinds, attempt.members):
+        plans = attempt.trace.phases.plans_of(kind.number)
         left = [
             (op, Cause(why, op.frames)) for plan in plans for op, why in plan.left_to_torch.items() if why
         ]

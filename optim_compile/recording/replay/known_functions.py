@@ -61,9 +61,9 @@ _SETTINGS += [
 
 def _pure(function: Any, machine: Machine, *args: Any, **kwargs: Any) -> Any:
     """Python's maths takes a tensor of one element for its number."""
-    counters = machine.lists.heap.tensors.counters
+    tensors = machine.lists.heap.tensors
     is_maths = function in (float, int) or function in _MATHS
-    args = tuple(counters.value_of(x.cell) if is_maths and isinstance(x, TensorValue) else x for x in args)
+    args = tuple(tensors.value_of(x) if is_maths and isinstance(x, TensorValue) else x for x in args)
     return machine.lists.script.compute(function, *map(machine.operators.plain, args), **kwargs)
 
 

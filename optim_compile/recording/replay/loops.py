@@ -25,7 +25,7 @@ from .values import (
 )
 
 CARRIED = "one iteration of its loop over parameters depends on another"
-Terms = list[tuple[Scope, Any]]  # Each is a whole number or a 0-d tensor.
+Terms = list[tuple[Scope, Any]]  # Each is a number or a 0-d tensor.
 
 
 @dataclass(eq=False)

@@ -50,7 +50,7 @@ def _of_tensor(
         if name == "detach":
             return tensors.renamed(tensor, ".detach()")
         if name == "item":
-            return tensors.counters.value_of(tensor.cell)
+            return tensors.value_of(tensor)
     return machine.stacks.call(getattr(Tensor, name), [tensor, *args], kwargs)
 
 

@@ -61,7 +61,7 @@ class Operators:
 
     def truth(self, value: Any) -> bool:
         if isinstance(value, TensorValue):
-            return self.truth(self.tensors.counters.value_of(value.cell))
+            return self.truth(self.tensors.value_of(value))
         if isinstance(value, ListValue) or type(value) is tuple:
             return not self.lists.is_empty(value)
         if isinstance(value, DictValue):
@@ -175,6 +175,8 @@ class Operators:
             return self.stacks.call(Tensor.__getitem__, [container, key], {})
         if isinstance(container, ObjectValue) and type(container.real) is numpy.ndarray:
             return self.lists.array_item(container, key)
+        if isinstance(container, ObjectValue) and container.type.__module__ == "typing":
+            return container  # A function that the step defines has annotations, which nothing reads.
         if not self.lists.is_sequence(container):
             raise unsupported("indexes", container)
         return self.lists.item(container, key)

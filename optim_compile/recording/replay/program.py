@@ -1,49 +1,74 @@
-"""The tensor work of a traced step, in phases. A phase ends where the step needs a result of all parameters."""
+"""The tensor work of a traced step, in the order in which the step asks for it."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+from torch import Tensor
+
+from ..fusion.effects import effect_of
+from ..fusion.forms import Reader, form_of
 from ..fusion.tape import Cell, Op
-from .values import Scope
+from .values import Refusal, Scope
 
 
 @dataclass(eq=False)
 class Gather:
     """Stacks single values in the order of their parameters, and sums them if its result is 0-d."""
 
-    stretches: list[list[tuple[Scope, Cell]]]  # The parameters of one stretch come from one group.
+    stretches: list[list[tuple[int, Cell]]]  # Each term has its kind's number. A stretch is from one group.
     result: Cell
 
     @property
-    def cells(self) -> list[Cell]:
+    def operands(self) -> list[Cell]:
         return [cell for stretch in self.stretches for _, cell in stretch]
 
+    @property
+    def made(self) -> list[Cell]:
+        return [self.result]
 
-@dataclass(eq=False)
-class Phase:
-    """It gathers, then runs the ops of the step as a whole, and then those of the kinds."""
-
-    gathers: list[Gather] = field(default_factory=list)
-    ops: dict[Scope, list[Op]] = field(default_factory=lambda: defaultdict(list))
-    read_by_kinds: set[Cell] = field(default_factory=set)
+    @property
+    def written(self) -> list[Cell]:
+        return []
 
 
-class Program:
-    def __init__(self, whole: Scope) -> None:
-        self._whole, self.phases = whole, [Phase()]
+Entry = tuple[Scope, Op | Gather]
 
-    def add(self, scope: Scope, op: Op) -> None:
-        if scope is not self._whole:
-            self.phases[-1].read_by_kinds.update(
-                *((x, x.base) for x in op.operands if x.tape is self._whole.tape)
-            )
-        elif any(cell.base in self.phases[-1].read_by_kinds for cell in op.written):
-            self.phases.append(Phase())
-        self.phases[-1].ops[scope].append(op)
 
-    def gather(self, gather: Gather) -> None:
-        last = self.phases[-1]
-        ops = (op for stretch in gather.stretches for scope, _ in stretch for op in last.ops.get(scope, ()))
-        if next(ops, None) is not None:
-            self.phases.append(Phase())
-        self.phases[-1].gathers.append(gather)
+def needed_for(entries: Sequence[Entry], cells: Iterable[Cell]) -> list[Entry]:
+    """Leaves out all that does not affect the last values of these cells."""
+    needed, kept = {own for cell in cells for own in (cell, cell.base)}, []
+    for scope, op in reversed(entries):
+        if not needed.isdisjoint((*op.made, *(cell.base for cell in op.written))):
+            needed.update(own for cell in op.operands for own in (cell, cell.base))
+            kept.append((scope, op))
+    return kept[::-1]
+
+
+def unary_op(function: object, cell: Cell) -> Op:
+    form = form_of(function, [cell], {}, Reader(lambda operand: operand.layout))[0]
+    return cell.tape.op(effect_of(form), [cell], [])
+
+
+def without_writes(entries: Sequence[Entry]) -> tuple[list[Entry], dict[Cell, Cell]]:
+    """The same work on copies of what it would change. It also returns each cell's counterpart."""
+    written = {cell.base for _, op in entries for cell in op.written}
+    copies, copied = dict[Cell, Cell](), list[Entry]()
+
+    def counterpart(scope: Scope, cell: Cell) -> Cell:
+        if cell not in copies and cell in written:
+            copy = unary_op(Tensor.clone, cell)
+            if not copy.results[0].layout.is_like(cell.layout):
+                raise Refusal("it reads a value that depends on its write to a tensor with gaps")
+            copied.append((scope if cell.tape is scope.tape else scope.outer or scope, copy))
+            copies[cell] = copy.results[0]
+        return copies.get(cell, cell)
+
+    for scope, op in entries:
+        if isinstance(op, Gather):
+            stretches = [[(kind, copies.get(cell, cell)) for kind, cell in own] for own in op.stretches]
+            copied.append((scope, Gather(stretches, op.result)))
+        else:
+            again = scope.tape.op(op.effect, [counterpart(scope, cell) for cell in op.operands], op.numbers)
+            copies.update((old, new) for old, new in zip(op.results, again.results) if old in op.made)
+            copied.append((scope, again))
+    return copied, copies

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Callable
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 from optim_compile.runtime.checks import freed_error
 
 from ..account import Account, Cause
 from ..fusion.running import Runner
 from .tensors import FreedStorage
-from .trace import Sorting, Trace
-from .tracing import StepCall, WouldLose, trace_prologue, trace_step
+from .trace import Attempt, Trace
+from .tracing import Settings, StepCall, WouldLose, trace_prologue, trace_step
 from .values import Refusal
 
 _MOST_TRACES = 16
@@ -21,20 +21,11 @@ _LONGEST_WAIT = 4096
 _CHANGING = Cause("it takes a new path, or needs a number that has changed, at nearly every step")
 
 
-class Replay(NamedTuple):
-    """A step that has passed all checks, and has changed nothing yet."""
-
-    account: Account
-    run: Callable[..., Any]
-    arguments: tuple[Any, ...]
-
-
 class Replayer:
-    def __init__(self, name: str, backend: str | None, is_forced: bool) -> None:
-        self._name, self._backend, self._is_forced = name, backend, is_forced
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._name, self._settings, self._runner = name, settings, Runner()
         self._traces: list[Trace] = []  # The one used last comes first.
         self._prologue: Callable[..., Any] | None = None
-        self._runner: Runner | None = None
         self._failures = Counter[Cause | None]()
         self._steps = self._next_try = self._unused = self._misses = self.trace_count = 0
         self.failure = Account()  # This tells why the latest step got no replay.
@@ -80,16 +71,17 @@ class Replayer:
         self.failure = Account(refusal=Cause("its closure changes what the step has read before"))
         return False
 
-    def prepare(self, call: StepCall) -> Replay | None:
+    def prepare(self, call: StepCall) -> Attempt | None:
+        """Returns a step that has passed all checks, and has changed nothing yet."""
         for trace in self._traces:
-            sorting = trace.sort(call[1], call[2], call[3])
-            if sorting is not None and sorting.is_complete:
+            attempt = trace.attempt(call[1], call[2], call[3], self._runner)
+            if attempt is not None and attempt.commit:
                 if trace is not self._traces[0]:
                     self._traces.remove(trace)
                     self._traces.insert(0, trace)
                 if not trace.is_reused:
                     trace.is_reused, self._unused = True, self._unused - 1
-                return self._replay(trace, sorting)
+                return self._if_independent(attempt)
         self._count_miss()
         return self._trace(call) if self._steps >= self._next_try else None
 
@@ -98,17 +90,17 @@ class Replayer:
         if self._misses > _MOST_MISSES:
             self._traces.clear()
 
-    def _replay(self, trace: Trace, sorting: Sorting) -> Replay | None:
-        if isinstance(batches := trace.prepare(sorting), str):
-            self.failure = Account(refusal=Cause(batches))
+    def _if_independent(self, attempt: Attempt) -> Attempt | None:
+        if reason := attempt.obstacle():
+            self.failure = Account(refusal=Cause(reason))
             self._count_miss()
             return None
-        self._misses, self._runner = 0, self._runner or Runner()
-        return Replay(trace.account, trace.run, (sorting, *batches, self._runner))
+        self._misses = 0
+        return attempt
 
-    def _trace(self, call: StepCall) -> Replay | None:
+    def _trace(self, call: StepCall) -> Attempt | None:
         try:
-            trace, sorting = trace_step(call, self._backend, self._is_forced)
+            attempt = trace_step(call, self._settings, self._runner)
         except FreedStorage:
             raise freed_error(self._name) from None
         except (Refusal, WouldLose) as failure:
@@ -118,5 +110,6 @@ class Replayer:
         if self._unused > _MOST_UNUSED:
             self._traces = [known for known in self._traces if known.is_reused]
             self._fail(_CHANGING)
-        self._traces = [trace, *self._traces[: _MOST_TRACES - 1]]
-        return self._replay(trace, sorting)
+        self._traces = [attempt.trace, *self._traces[: _MOST_TRACES - 1]]
+        self._misses = 0
+        return attempt

@@ -57,8 +57,6 @@ class Commit:
     def spell(self, value: Any) -> str:
         if type(value) is tuple:
             return _listed(map(self.spell, value))
-        if isinstance(value, Var) and value.stage is Stage.LATE:
-            value = self.script.fix(value)
         if isinstance(value, Var) or (isinstance(value, Loaded) and value.name):
             if value.scope is self.scope:
                 self.names[str(value.name)] = None
@@ -133,12 +131,15 @@ def _sorter(kind: Scope, source: KindSource, script: Script) -> list[str]:
     tensors = ", ".join(str(tensor.name) for tensor in kind.inputs)
     verdicts, inputs = script.constant(source.verdicts), list(kind.maths_inputs)
     inputs += [x for x in kind.numbers if x in _early_names(kind) and x not in inputs]
-    has_changed = " or ".join(["row < 0", *(f"{name} is not last_{name}" for name in inputs)])
+    has_changed = " or ".join(
+        ["True" if kind.has_probes else "row < 0", *(f"{name} is not last_{name}" for name in inputs)]
+    )
     body = [
         *kind.lines[Stage.LOAD],
         f"verdict = {verdicts}.get(layouts({tensors})) or {verdicts}.judge({tensors})",
         f"if not verdict: failed[at].append({verdicts}.difference({tensors})); continue",
         *kind.lines[Stage.READ],
+        *[f"tensors = ({tensors},)"] * kind.has_probes,
         # Each read of a counter makes a new object, which the test for a change would take for a new number.
         *(f"if {x} and {x} == last_{x}: {x} = last_{x}" for x in inputs if x in _counter_names(kind)),
         f"if {has_changed}:",
@@ -147,11 +148,15 @@ def _sorter(kind: Scope, source: KindSource, script: Script) -> list[str]:
     ]
     body = [line.replace(FAIL, f"failed[at].append({number}); continue") for number, line in enumerate(body)]
     return [
-        f"def sort_{kind.number}(positions, params, grads, states, members, numbers, failed):",
+        f"def sort_{kind.number}(positions, params, grads, states, members, numbers, failed, reader):",
         *_indented([" = ".join([*(f"last_{name}" for name in inputs), "row", "-1"]), "for at in positions:"]),
         *_indented(["try:", *_indented(body), "except Exception as error:"], 2),
         *_indented(
-            ["    failed[at].append(type(error))", "else:", f"    members.append({_listed(source.fields)})"],
+            [
+                "    failed[at].append(type(error))",
+                "else:",
+                f"    members.append({_listed([*source.fields, _listed(kind.terms)])})",
+            ],
             2,
         ),
     ]
@@ -173,7 +178,7 @@ def _kind_commit(kind: Scope, source: KindSource) -> list[str]:
     if not source.commit.lines:
         return []
     columns = [f"batches[{kind.number}].columns[{cell.index}]" for cell in source.commit.cells]
-    record = _listed(name if name in source.commit.names else "_" for name in source.fields)
+    record = _listed(name if name in source.commit.names else "_" for name in (*source.fields, "_"))
     records = f"members[{kind.number}]"
     loop = f"{record} in {records}"
     if columns:
@@ -198,7 +203,7 @@ def prologue_of(script: Script) -> Callable[..., Any]:
 @dataclass
 class Source:
     function: Callable[..., Any]
-    commit: Commit
+    commits: list[Commit]  # That of the step as a whole comes first.
     kinds: list[KindSource]
 
 
@@ -212,17 +217,20 @@ def source_of(script: Script, groups: list[Group], result: Any) -> Source:
         own.add_writes()
     sources = list(map(_kind_source, script.kinds, commits))
     lines = [line for kind, source in zip(script.kinds, sources) for line in _sorter(kind, source, script)]
-    lines += ["def check_counts(counts, firsts):", *_indented([*whole.lines[Stage.LATE], "return True"])]
     made = [f"{name} = shared.columns[{cell.index}][0]" for cell, name in commit.cells.items()]
     of_kinds = [line for kind, source in zip(script.kinds, sources) for line in _kind_commit(kind, source)]
-    lines += ["def commit(shared, batches, members):", *_indented([*made, *commit.lines, *of_kinds])]
-    lines += [f"    return {returned}"]
+    committing = _indented([*made, *commit.lines, *of_kinds, f"return {returned}"])
+    finishing = [*whole.lines[Stage.LATE], "def commit(shared, batches, members):", *committing]
+    lines += [
+        "def finish(counts, firsts, reader):",
+        *_indented([*finishing, f"return {_listed(whole.numbers)}, commit"]),
+    ]
     written, read = _objects(whole)
     parts = [
         _listed(f"({x.name}, {x.state.name if x.state else script.constant({})})" for x in groups),
         _listed(f"sort_{kind.number}" for kind in script.kinds),
-        *("check_counts", "commit", _listed(x.name for x in whole.inputs), _listed(whole.numbers)),
+        *("finish", _listed(x.name for x in whole.inputs)),
         *(_listed(written), _listed(read)),
         _listed(_listed(mapping.name for _, mapping in kind.insertions) for kind in script.kinds),
     ]
-    return Source(_function(script, [*lines, f"return {', '.join(parts)}"]), commit, sources)
+    return Source(_function(script, [*lines, f"return {', '.join(parts)}"]), [commit, *commits], sources)

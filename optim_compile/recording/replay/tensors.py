@@ -21,7 +21,8 @@ from ..fusion.tape import Cell, Op
 from .counters import Counters
 from .descriptions import stands_for_any_shape
 from .loops import CARRIED, Loops, Terms
-from .program import Gather, Program
+from .probes import READS_VALUE, Probes
+from .program import Entry, Gather
 from .script import Expression
 from .values import Block, ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
 
@@ -35,9 +36,10 @@ class FreedStorage(Exception):
 
 
 class Tensors:
-    def __init__(self, loops: Loops, frames: Callable[[], Frames]) -> None:
+    def __init__(self, loops: Loops, frames: Callable[[], Frames], late_values: Sequence[Any]) -> None:
         self.loops, self.script, self._frames = loops, loops.script, frames
-        self.program, self.counters = Program(self.script.whole), Counters(self.script)
+        self.entries: list[Entry] = []
+        self.counters, self.probes = Counters(self.script), Probes(self.script, self.entries, late_values)
         self._inputs: dict[object, TensorValue] = {}
         self._reader = Reader(
             self.layout_if_tensor, lambda x: x.value if isinstance(x, Var) else x, self._fixed
@@ -105,8 +107,7 @@ class Tensors:
     def _check_operands(self, effect: Effect, operands: list[TensorValue]) -> None:
         for at, tensor in enumerate(operands):
             source = self._inputs.get(tensor.cell.base)
-            if source and not memory.fits_storage(source.real):
-                raise FreedStorage
+            self._check_storage(tensor)
             if self.loops.grad_mode and at in effect.differentiated and self.requires_grad(tensor):
                 raise Refusal("autograd records the step")
             self.loops.note_read(tensor, tensor.cell.base)
@@ -120,16 +121,31 @@ class Tensors:
                     raise Refusal("an op reads and writes two views of one tensor")
 
     def _place_of(self, number: Any, effect: Effect) -> int:
-        scope = self.loops.scope
+        """A number that is known only after the members have been sorted has a place counted from the end."""
         if isinstance(number, Var):
-            if number.stage is Stage.LATE:
-                number = self.script.fix(number)
-            else:
-                self.script.fix_type(number)
+            self.script.fix_type(number)
         if not self.script.compute(effect.takes_number, number):
             raise Refusal("a number is too large for its tensor's dtype")
+        scope = (
+            self.script.whole if isinstance(number, Var) and number.stage is Stage.LATE else self.loops.scope
+        )
         scope.numbers.append(self.script.expression("{}", number).text)
-        return len(scope.numbers) - 1
+        scope.number_values.append(self._reader.peek(number))
+        return len(scope.numbers) - 1 if scope is self.loops.scope else -len(scope.numbers)
+
+    def value_of(self, tensor: TensorValue) -> Any:
+        """What `.item()` gives."""
+        self.layout_of(tensor)
+        self._check_storage(tensor)
+        self.loops.note_read(tensor, tensor.cell.base)
+        if tensor.may_be_number:
+            raise Refusal(READS_VALUE)
+        value = self.counters.value_of(tensor.cell)
+        return self.probes.read(tensor.scope, tensor.cell) if value is None else value
+
+    def _check_storage(self, tensor: TensorValue) -> None:
+        if (source := self._inputs.get(tensor.cell.base)) and not memory.fits_storage(source.real):
+            raise FreedStorage
 
     def _holds_for_any_shape(self, effect: Effect, operands: list[TensorValue]) -> bool:
         scope, form = self.loops.scope, effect.form
@@ -188,7 +204,7 @@ class Tensors:
         unversioned = [at for at, x in enumerate(operands) if x.is_unversioned and _touches(effect, at)]
         op = self.latest_op = scope.tape.op(effect, [x.cell for x in operands], places, unversioned)
         op.frames, self.loops.effects = self._frames(), self.loops.effects + 1
-        self.program.add(scope, op)
+        self.entries.append((scope, op))
         self.counters.follow(op, args, kwargs)
         results = [
             operands[at]
@@ -215,14 +231,14 @@ class Tensors:
                 x.cell.layout.dtype == operands[0].cell.layout.dtype for x in operands
             ):
                 return not others
-        raise Refusal("it reads a tensor's value")
+        raise Refusal(READS_VALUE)
 
     def extreme(self, is_max: bool, first: Any, second: Any) -> TensorValue:
         """Python's `max` or `min` of a number and a 0-d tensor, with no look at the value."""
         tensor = first if isinstance(first, TensorValue) else second
         layout = self.layout_of(tensor)
         if layout.shape or layout.dtype not in (torch.float32, torch.float64):
-            raise Refusal("it reads a tensor's value")
+            raise Refusal(READS_VALUE)
         first, second = (replace(x, may_be_number=False) if x is tensor else x for x in (first, second))
         if isinstance(second, TensorValue):
             takes_second = self.call(Tensor.gt if is_max else Tensor.lt, [second, first])
@@ -274,7 +290,9 @@ class Tensors:
             raise Refusal("it combines values from several devices")
         dtype = reduce(torch.promote_types, [layout.dtype for layout in layouts], at_least)
         result = whole.tape.new_cell(Layout(shape, (1,) * len(shape), dtype, layouts[0].device))
-        self.program.gather(Gather([[(scope, x.cell) for scope, x in own] for own in stretches], result))
+        self.entries.append(
+            (whole, Gather([[(scope.number, x.cell) for scope, x in own] for own in stretches], result))
+        )
         return TensorValue(whole, result)
 
     def stack(self, items: ListValue) -> TensorValue:
@@ -292,10 +310,8 @@ class Tensors:
 
     def _add_total(self, total: Variable | TensorValue, terms: Terms) -> None:
         start = self.loops.read(total) if isinstance(total, Variable) else total
-        if isinstance(total, Variable) and all(type(term) is int for _, term in terms):
-            if type(self._reader.peek(start)) is not int:
-                raise Refusal(CARRIED)
-            total.value = self.script.compute(sum, (start, self.script.count_of(terms)))
+        if isinstance(total, Variable) and self.script.is_plain((start, *(term for _, term in terms))):
+            total.value = self.probes.total(start, terms)
             return
         if not all(isinstance(term, TensorValue) for _, term in terms):
             raise Refusal(CARRIED)

@@ -2,26 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from optim_compile.runtime.checks import OverlapCheck, checks
 
 from ..account import Account
-from ..fusion.planning import Plan
 from ..fusion.running import Batch, Runner
 from ..fusion.tape import Cell
-from .program import Gather, Program
-from .source import KindSource, Source
+from .phases import Phases
+from .probes import PlannedProbe, Probe, total_in_order
+from .program import Entry, needed_for
+from .source import Source
 from .values import Group, Scope
 
 SHARED_MEMORY = "its tensors share memory"
 SHARED_OBJECT = "it changes an object that several parameters share"
+Failures = dict[int, list[Hashable]]  # For each position, this tells why no kind has taken it.
 
 
 class Checked(NamedTuple):
@@ -29,31 +30,11 @@ class Checked(NamedTuple):
 
     groups: tuple[tuple[list[Tensor], Any], ...]  # Each has its parameters, and their state.
     sorters: tuple[Any, ...]
-    check_counts: Any
-    commit: Any
+    finish: Any  # Given the members, it checks the rest, and returns the last numbers and the commit.
     tensors: tuple[Tensor, ...]
-    numbers: tuple[Any, ...]
     written: tuple[object, ...]
     read: tuple[object, ...]
     insertions: tuple[tuple[dict[Any, Any], ...], ...]
-
-
-class Sorting(NamedTuple):
-    checked: Checked
-    members: list[list[tuple[Any, ...]]]  # Each kind has a record for each of its members.
-    numbers: list[list[tuple[Any, ...]]]
-    # For each group, this tells of the parameters that no kind takes why not.
-    strays: list[dict[int, list[Hashable]]]
-
-    @property
-    def is_complete(self) -> bool:
-        if any(self.strays):
-            return False
-        firsts = [own[0][0] if own else math.inf for own in self.members]
-        try:
-            return bool(self.checked.check_counts(list(map(len, self.members)), firsts))
-        except Exception:  # The step would raise, so it takes another path.
-            return False
 
 
 @dataclass
@@ -66,158 +47,151 @@ class _Inputs:
     read: list[int]
 
     @classmethod
-    def of(cls, scope: Scope, program: Program) -> "_Inputs":
-        ops = [op for phase in program.phases for own in phase.ops.values() for op in own]
-        written = {cell.base for op in ops for cell in op.written}
-        read = {cell.base for op in ops for cell in op.operands}
-        read |= {cell.base for phase in program.phases for x in phase.gathers for cell in x.cells}
+    def of(cls, scope: Scope, written: set[Cell], read: set[Cell]) -> "_Inputs":
         cells = [tensor.cell for tensor in scope.inputs]
-        is_read = [cell in read or tensor.is_read for cell, tensor in zip(cells, scope.inputs)]
         return cls(
             len(scope.tape.cells),
             [cell.index for cell in cells],
             [at for at, cell in enumerate(cells) if cell in written],
-            [at for at, cell in enumerate(cells) if is_read[at] and cell not in written],
+            [
+                at
+                for at, x in enumerate(scope.inputs)
+                if (x.cell in read or x.is_read) and x.cell not in written
+            ],
         )
 
-    def columns(self, tensors: Any, written: list[Tensor], read: list[Tensor]) -> list[Any]:
+    def columns(self, tensors: Sequence[Any]) -> list[Any]:
         columns: list[Any] = [None] * self.cell_count
         for index, column in zip(self.cells, tensors):
             columns[index] = column
-        for at in self.written:
-            written += tensors[at]
-        for at in self.read:
-            read += tensors[at]
         return columns
 
 
 class _Kind(NamedTuple):
     inputs: _Inputs
-    written: list[int]  # These are fields of a member's record.
+    written: list[int]  # These fields of a member's record hold the objects that it changes.
     read: list[int]
     insertion_order: list[int]
 
 
-class PlannedPhase(NamedTuple):
-    gathers: list[tuple[list[list[tuple[int, Cell]]], Cell]]  # The step as a whole is kind -1.
-    shared: Plan | None
-    plans: list[tuple[int, Plan]]
+class Attempt:
+    """One step's parameters, sorted into a trace's kinds. Generated code reads values through it."""
 
+    def __init__(self, trace: "Trace", checked: Checked, runner: Runner) -> None:
+        self.trace, self.checked, self.runner = trace, checked, runner
+        self.shared = Batch(trace.whole.columns([[tensor] for tensor in checked.tensors]), [()], [0])
+        self.members: list[list[tuple[Any, ...]]] = [[] for _ in trace.kinds]
+        self.numbers: list[list[tuple[Any, ...]]] = [[] for _ in trace.kinds]
+        self.strays: list[Failures] = []  # It has an entry for each group.
+        self.batches: list[Any] = []
+        self.fields: list[Any] = []  # These are the members' records, turned into columns.
+        self.late_values: list[Any] = []
+        self.commit: Any = None  # It is set if the trace holds for this step.
+        self._probed: dict[tuple[int, int], Any] = {}
+        self._waiting: dict[int, list[tuple[Any, ...]]] = {}
 
-class Trace:
-    def __init__(self, source: Source, groups: list[Group], program: Program) -> None:
-        self._function, whole = source.function, source.commit.scope
-        self._groups = [[kind.number for kind in group.kinds] for group in groups]
-        self._shared = _Inputs.of(whole, program)
-        self._kinds = [self._kind(own, program) for own in source.kinds]
-        # Each parameter is first offered to the kind that took it last.
-        self._hints: list[list[int]] = [[own.commit.scope.position] for own in source.kinds]
-        self._sizes = [-1] * len(groups)
-        self._overlap, self._look_up, self._spans_of = OverlapCheck(), checks().look_up, checks().spans_of
-        self._changes_objects = bool(whole.writes) or any(kind.written for kind in self._kinds)
-        self.phases: list[PlannedPhase] = []
-        self.account, self.is_reused = Account(), False
+    def offer(self, offers: list[tuple[int, list[int]]], sources: tuple[Any, ...], failed: Failures) -> None:
+        """Each kind takes those of its positions that pass its guards."""
+        sorters = self.checked.sorters
+        while True:
+            for kind, positions in offers:
+                sorters[kind](positions, *sources, self.members[kind], self.numbers[kind], failed, self)
+            if not self._waiting:
+                return
+            offers = self._probe_members()
 
-    @staticmethod
-    def _kind(source: KindSource, program: Program) -> _Kind:
-        scope = source.commit.scope
-        order = [loop for loop, _ in scope.insertions]
-        return _Kind(_Inputs.of(scope, program), source.written, source.read, order)
+    def of_member(
+        self, probe: int, position: int, numbers: tuple[Any, ...], tensors: tuple[Tensor, ...]
+    ) -> Any:
+        """Returns None at first. The member is offered again when all that wait have been probed together."""
+        if (value := self._probed.get((probe, position))) is None:
+            self._waiting.setdefault(probe, []).append((position, numbers, tensors))
+        return value
 
-    def plan(self, source: Source, program: Program, backend: str | None) -> None:
-        """Builds the kernels, which is worth doing only for a trace that fits all parameters."""
-        commits = (source.commit, *(kind.commit for kind in source.kinds))
-        kept = {cell for commit in commits for cell in commit.cells}
-        for commit in commits:
-            scope = commit.scope
-            scope.tape.model = None if scope.is_pinned or not scope.group else scope.inputs[0].cell
-        for phase in reversed(program.phases):
-            kept |= phase.read_by_kinds
-            plans = {
-                x.number: Plan(x.tape, ops, kept, backend, bool(x.group)) for x, ops in phase.ops.items()
-            }
-            gathers = [(_numbered(gather), gather.result) for gather in phase.gathers]
-            self.phases.insert(0, PlannedPhase(gathers, plans.pop(-1, None), sorted(plans.items())))
-            kept = kept | {cell for ops in phase.ops.values() for op in ops for cell in op.operands}
-            kept |= {cell for gather in phase.gathers for cell in gather.cells}
+    def _probe_members(self) -> list[tuple[int, list[int]]]:
+        waiting, self._waiting, jobs, offers = self._waiting, {}, [], []
+        for number, members in waiting.items():
+            probe, (positions, numbers, tensors) = self.trace.probes[number], map(list, zip(*members))
+            columns = self.trace.kinds[probe.kind].inputs.columns(list(zip(*tensors)))
+            batch = Batch(columns, numbers, list(range(len(members))), self.shared)
+            jobs += [(plan, batch) for plan in probe.phases.plans_of(probe.kind)]
+            offers.append((number, probe, positions, batch))
+        self.runner.run(jobs)
+        for number, probe, positions, batch in offers:
+            self._probed.update(((number, at), value) for at, value in zip(positions, probe.values(batch)))
+        return [(probe.kind, positions) for _, probe, positions, _ in offers]
 
-    def sort(self, optimizer: object, args: object, kwargs: object) -> Sorting | None:
-        """Sorts the parameters into kinds. Returns None if the step as a whole takes another path."""
+    def _set_numbers(self, numbers: tuple[Any, ...]) -> None:
+        """A kind reads the numbers of the step as a whole from the end of its rows."""
+        self.shared.numbers = [numbers]
+        for batch, own in zip(self.batches, self.numbers) if self.trace.has_late_numbers else ():
+            if batch:
+                batch.numbers = [row + numbers[::-1] for row in own]
+
+    def of_whole(self, number: int, numbers: tuple[Any, ...]) -> Any:
+        probe = self.trace.probes[number]
+        self._set_numbers(numbers)
+        probe.phases.run(self.shared, self.batches, self.members, self.runner)
+        self.late_values += probe.values(self.shared)
+        return self.late_values[-1]
+
+    def total(self, start: Any, terms: Sequence[tuple[int, int]]) -> Any:
+        self.late_values.append(total_in_order(start, self.members, terms))
+        return self.late_values[-1]
+
+    def finish(self) -> None:
+        """Checks what depends on all members together."""
+        counts, firsts = [], []
+        for kind, members, numbers in zip(self.trace.kinds, self.members, self.numbers):
+            self.fields.append(fields := list(zip(*members)))
+            self.batches.append(
+                Batch(kind.inputs.columns(fields[2:]), numbers, fields[1], self.shared) if members else None
+            )
+            counts.append(len(members))
+            firsts.append(members[0][0] if members else math.inf)
         try:
-            found = self._function(optimizer, args, kwargs)
-            if found is None:
-                return None
-            looked_up = [self._look_up(*group) for group in found[0]]
-        except Exception:  # The step would raise too, or finds other objects than the trace did.
-            return None
-        checked, hints = Checked(*found), self._hints
-        members, numbers, strays = list[Any](), list[Any](), []
-        for at, (kinds, (params, _), (grads, states)) in enumerate(
-            zip(self._groups, checked.groups, looked_up)
-        ):
-            failed: dict[int, list[Hashable]] = defaultdict(list)
-            for kind in kinds:
-                members.append([])
-                numbers.append([])
-                if len(params) == self._sizes[at] or (hints[kind] and hints[kind][-1] < len(params)):
-                    checked.sorters[kind](
-                        hints[kind], params, grads, states, members[kind], numbers[kind], failed
-                    )
-            if failed or len(params) != self._sizes[at]:
-                taken = {record[0] for kind in kinds for record in members[kind]}
-                rest, failed = [x for x in range(len(params)) if x not in taken], defaultdict(list)
-                for kind in kinds:
-                    known = len(members[kind])
-                    checked.sorters[kind](rest, params, grads, states, members[kind], numbers[kind], failed)
-                    for record in members[kind][known:]:
-                        failed.pop(record[0], None)
-                    members[kind].sort(key=itemgetter(0))
-                    hints[kind], rest = [record[0] for record in members[kind]], list(failed)
-                self._sizes[at] = -1 if failed else len(params)
-            strays.append(failed)
-        return Sorting(checked, members, numbers, strays)
+            found = self.checked.finish(counts, firsts, self)
+        except (ArithmeticError, ValueError, TypeError, LookupError):  # The step would raise too.
+            return
+        if found is not None:
+            self._set_numbers(found[0])
+            self.commit = found[1]
 
-    def prepare(self, sorting: Sorting) -> tuple[Batch, list[Any]] | str:
-        """Returns the batches, or else why members that are alike are not independent in this step."""
-        checked, written, read = sorting.checked, list[Tensor](), list[Tensor]()
-        columns = self._shared.columns([[tensor] for tensor in checked.tensors], written, read)
-        shared, batches = Batch(columns, [checked.numbers], [0]), list[Any]()
+    def obstacle(self) -> str | None:
+        """Why members that are alike are not independent in this step."""
+        trace, checked = self.trace, self.checked
+        written, read = (
+            [checked.tensors[at] for at in own] for own in (trace.whole.written, trace.whole.read)
+        )
         changed, others = list(checked.written), list(checked.read)
-        for kind, members, numbers in zip(self._kinds, sorting.members, sorting.numbers):
-            if not members:
-                batches.append(None)
-                continue
-            fields = list(zip(*members))
-            batches.append(Batch(kind.inputs.columns(fields[2:], written, read), numbers, fields[1], shared))
-            if self._changes_objects:
+        for kind, fields in zip(trace.kinds, self.fields):
+            if fields:
+                for at in kind.inputs.written:
+                    written += fields[2 + at]
+                for at in kind.inputs.read:
+                    read += fields[2 + at]
                 for at in kind.written:
                     changed += fields[at]
-                for at in kind.read:
+                for at in kind.read if trace.changes_objects else ():
                     others += fields[at]
         if changed:
             ids = set(map(id, changed))
             if len(ids) < len(changed) or not ids.isdisjoint(map(id, others)):
                 return SHARED_OBJECT
-        if self._overlap.finds_overlap([self._spans_of(written)], [self._spans_of(read)]):
-            return SHARED_MEMORY
-        return shared, batches
+        spans_of = checks().spans_of
+        return SHARED_MEMORY if trace.overlap.finds_overlap([spans_of(written)], [spans_of(read)]) else None
 
-    def run(self, sorting: Sorting, shared: Batch, batches: list[Any], runner: Runner) -> Any:
-        for gathers, shared_plan, plans in self.phases:
-            for stretches, result in gathers:
-                shared.columns[result.index] = [_gathered(stretches, result, sorting, [*batches, shared])]
-            if shared_plan:
-                runner.run([(shared_plan, shared)])
-            runner.run([(plan, batches[kind]) for kind, plan in plans if batches[kind]])
-        if any(sorting.checked.insertions):
-            self._insert_keys(sorting)
-        return sorting.checked.commit(shared, batches, sorting.members)
+    def run(self) -> Any:
+        self.trace.phases.run(self.shared, self.batches, self.members, self.runner)
+        if any(self.checked.insertions):
+            self._insert_keys()
+        return self.commit(self.shared, self.batches, self.members)
 
-    def _insert_keys(self, sorting: Sorting) -> None:
+    def _insert_keys(self) -> None:
         """Parameters join a dictionary in the order of the loops that add them, whatever their kinds."""
         keys = [
             ((loop, record[0]), mapping, record[2])
-            for kind, mappings, members in zip(self._kinds, sorting.checked.insertions, sorting.members)
+            for kind, mappings, members in zip(self.trace.kinds, self.checked.insertions, self.members)
             for loop, mapping in zip(kind.insertion_order, mappings)
             for record in members
         ]
@@ -225,24 +199,78 @@ class Trace:
             mapping[param] = None
 
 
-def _numbered(gather: Gather) -> list[list[tuple[int, Cell]]]:
-    return [[(scope.number, cell) for scope, cell in stretch] for stretch in gather.stretches]
+def live_entries(source: Source, entries: list[Entry]) -> tuple[list[Entry], set[Cell]]:
+    """The work that the step's result depends on, and the cells that its commit stores."""
+    stored = {cell for commit in source.commits for cell in commit.cells}
+    inputs = (tensor.cell for commit in source.commits for tensor in commit.scope.inputs)
+    return needed_for(entries, [*stored, *inputs]), stored
 
 
-def _gathered(
-    stretches: list[list[tuple[int, Cell]]], result: Cell, sorting: Sorting, batches: list[Any]
-) -> Tensor:
-    tensors: list[Tensor] = []
-    for stretch in stretches:
-        terms = [
-            (record[0], tensor)
-            for kind, cell in stretch
-            if batches[kind]
-            for record, tensor in zip(
-                sorting.members[kind] if kind >= 0 else [(0,)], batches[kind].columns[cell.index]
+class Trace:
+    phases: Phases
+
+    def __init__(
+        self, source: Source, groups: list[Group], entries: list[Entry], probes: list[Probe]
+    ) -> None:
+        self._function, scopes = source.function, [commit.scope for commit in source.commits]
+        for scope in scopes[1:]:
+            scope.tape.model = None if scope.is_pinned else scope.inputs[0].cell
+        ops = [op for own in (entries, *(probe.entries for probe in probes)) for _, op in own]
+        written, read = (
+            {x.base for op in ops for x in op.written},
+            {x.base for op in ops for x in op.operands},
+        )
+        read.update(probe.result.base for probe in probes)
+        self.whole = _Inputs.of(scopes[0], written, read)
+        self.kinds = [
+            _Kind(
+                _Inputs.of(scope, written, read),
+                own.written,
+                own.read,
+                [loop for loop, _ in scope.insertions],
             )
+            for scope, own in zip(scopes[1:], source.kinds)
         ]
-        tensors += map(itemgetter(1), sorted(terms, key=itemgetter(0)))
-    with torch.no_grad():
-        stacked = torch.stack(tensors).to(result.layout.dtype)
-        return stacked.sum() if result.is_scalar else stacked
+        self.groups = [[kind.number for kind in group.kinds] for group in groups]
+        self.probes: list[PlannedProbe] = [probe.plan(None, fuses=False) for probe in probes]
+        self.has_late_numbers = any(min(getattr(op, "numbers", ()), default=0) < 0 for op in ops)
+        self.changes_objects = any(scope.writes for scope in scopes)
+        self.overlap, self.account, self.is_reused = OverlapCheck(), Account(), False
+        # Each parameter is first offered to the kind that took it last.
+        self._hints = [[scope.position] for scope in scopes[1:]]
+        self._sizes, self._look_up = [-1] * len(groups), checks().look_up
+
+    def attempt(self, optimizer: object, args: object, kwargs: object, runner: Runner) -> Attempt | None:
+        """Returns None if the step as a whole takes another path."""
+        try:
+            if (found := self._function(optimizer, args, kwargs)) is None:
+                return None
+            looked_up = [self._look_up(*group) for group in found[0]]
+        except Exception:  # The step would raise too, or finds other objects than the trace did.
+            return None
+        attempt = Attempt(self, Checked(*found), runner)
+        for at, ((params, _), (grads, states)) in enumerate(zip(found[0], looked_up)):
+            attempt.strays.append(self._sort(attempt, at, (params, grads, states)))
+        if not any(attempt.strays):
+            attempt.finish()
+        return attempt
+
+    def _sort(self, attempt: Attempt, group: int, sources: tuple[Any, ...]) -> Failures:
+        kinds, hints, members, size = self.groups[group], self._hints, attempt.members, len(sources[0])
+        failed: Failures = defaultdict(list)
+        attempt.offer(
+            [(kind, hints[kind]) for kind in kinds if hints[kind] and hints[kind][-1] < size], sources, failed
+        )
+        if not failed and size == self._sizes[group]:
+            return failed
+        taken = {record[0] for kind in kinds for record in members[kind]}
+        rest, failed = [at for at in range(size) if at not in taken], defaultdict(list)
+        for kind in kinds:
+            known = len(members[kind])
+            attempt.offer([(kind, rest)], sources, failed)
+            for record in members[kind][known:]:
+                failed.pop(record[0], None)
+            members[kind].sort(key=itemgetter(0))
+            hints[kind], rest = [record[0] for record in members[kind]], sorted(failed)
+        self._sizes[group] = -1 if failed else size
+        return failed

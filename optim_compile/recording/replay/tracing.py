@@ -10,17 +10,19 @@ from optim_compile.adapters.dispatching import autocast_dtypes
 from optim_compile.errors import first_line
 
 from ..fusion.forms import Unrecordable
+from ..fusion.running import Runner
 from .bytecode import IS_SUPPORTED
 from .heap import Samples
 from .interpreter import Interpreter, ReachedClosure
 from .judging import account_of, would_win
+from .phases import Phases
 from .script import Expression
-from .source import prologue_of, source_of
+from .source import Source, prologue_of, source_of
 from .tensors import FreedStorage
-from .trace import Sorting, Trace
+from .trace import Attempt, Trace, live_entries
 from .values import Refusal, Stage
 
-_MOST_ROUNDS = 7
+_MOST_ROUNDS = 10
 _MOST_KINDS = 400
 _TOO_DIFFERENT = "it treats too many of its parameters each in its own way"
 _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, autocast_dtypes)
@@ -28,6 +30,11 @@ _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_defa
 
 class WouldLose(Exception):
     """The step could be replayed, but is quicker as written."""
+
+
+class Settings(NamedTuple):
+    backend: str | None
+    is_forced: bool  # If so, kernels run whatever they cost.
 
 
 class StepCall(NamedTuple):
@@ -76,11 +83,11 @@ def trace_prologue(call: StepCall) -> Callable[..., Any]:
     raise Refusal("it does not simply call its closure once, at the start")
 
 
-def _refined(sorting: Sorting, kinds: list[list[int]], by_shape: bool) -> Samples:
+def _refined(attempt: Attempt, by_shape: bool) -> Samples:
     """Keeps a member of each kind, and adds one for each way in which a parameter fitted none."""
     samples: Samples = {}
-    for (params, _), numbers, strays in zip(sorting.checked.groups, kinds, sorting.strays):
-        own = samples[id(params)] = {x[0][0]: len(x) for x in map(sorting.members.__getitem__, numbers) if x}
+    for (params, _), kinds, strays in zip(attempt.checked.groups, attempt.trace.groups, attempt.strays):
+        own = samples[id(params)] = {x[0][0]: len(x) for x in map(attempt.members.__getitem__, kinds) if x}
         firsts: dict[Hashable, int] = {}
         for position, reasons in sorted(strays.items()):
             shape = getattr(params[position], "shape", None) if by_shape else None
@@ -89,30 +96,40 @@ def _refined(sorting: Sorting, kinds: list[list[int]], by_shape: bool) -> Sample
     return samples
 
 
-def trace_step(call: StepCall, backend: str | None, is_forced: bool) -> tuple[Trace, Sorting]:
-    samples: Samples = {}
-    parameter_ids = set(map(id, call.params))
+def _plan(
+    attempt: Attempt, source: Source, interpreter: Interpreter, call: StepCall, settings: Settings
+) -> None:
+    """Builds the kernels, which is worth doing only for a trace that fits all parameters."""
+    if reason := attempt.obstacle():
+        raise Refusal(reason)
+    trace, script, tensors = attempt.trace, interpreter.script, interpreter.tensors
+    entries, stored = live_entries(source, tensors.entries)
+    work = [entries, *(probe.entries for probe in tensors.probes.made)]
+    if not (settings.is_forced or would_win(script, tensors.entries, work, attempt)):
+        raise WouldLose
+    trace.phases = Phases(entries, stored, settings.backend, fuses=True)
+    trace.probes = [probe.plan(settings.backend, fuses=True) for probe in tensors.probes.made]
+    trace.account = account_of(attempt, script, call.params)
+
+
+def trace_step(call: StepCall, settings: Settings, runner: Runner) -> Attempt:
+    samples, late_values, parameter_ids = Samples(), list[Any](), set(map(id, call.params))
     for number in range(_MOST_ROUNDS):
-        interpreter = Interpreter(samples, parameter_ids)
-        result = _interpret(interpreter, call)
-        groups, program = interpreter.heap.groups, interpreter.tensors.program
+        interpreter = Interpreter(samples, parameter_ids, late_values)
+        result, groups, tensors = _interpret(interpreter, call), interpreter.heap.groups, interpreter.tensors
         try:
             source = source_of(interpreter.script, groups, result)
         except RecursionError:
             raise Refusal("it stores a container that holds itself") from None
-        trace = Trace(source, groups, program)
-        if (sorting := trace.sort(*call[1:])) is None:
+        attempt = Trace(source, groups, tensors.entries, tensors.probes.made).attempt(*call[1:], runner)
+        if attempt is None:
             raise Refusal("it computes a number that is not equal to itself")
-        if sorting.is_complete:
-            if isinstance(reason := trace.prepare(sorting), str):
-                raise Refusal(reason)
-            if not (is_forced or would_win(interpreter.script, program, sorting)):
-                raise WouldLose
-            trace.plan(source, program, backend)
-            trace.account = account_of(trace, interpreter.script, sorting, call.params)
-            return trace, sorting
-        refined = _refined(sorting, [[kind.number for kind in group.kinds] for group in groups], number >= 2)
-        if refined == samples or sum(map(len, refined.values())) > _MOST_KINDS + 2 * len(groups):
+        if attempt.commit:
+            _plan(attempt, source, interpreter, call, settings)
+            return attempt
+        refined = _refined(attempt, by_shape=number >= 2)
+        is_stuck = refined == samples and attempt.late_values == late_values
+        if is_stuck or sum(map(len, refined.values())) > _MOST_KINDS + 2 * len(groups):
             break
-        samples = refined
+        samples, late_values = refined, attempt.late_values
     raise Refusal(_TOO_DIFFERENT)

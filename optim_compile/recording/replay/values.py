@@ -66,6 +66,7 @@ class Stage(IntEnum):
 @dataclass(eq=False)
 class Scope:
     group: "Group | None" = None  # It is None for the step as a whole.
+    outer: "Scope | None" = None
     position: int = 0  # This member of the group is the one that the interpreter follows.
     count: int = 1
     number: int = -1
@@ -75,7 +76,10 @@ class Scope:
     maths_inputs: dict[str, None] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
     inputs: list["TensorValue"] = field(default_factory=list)
-    numbers: list[str] = field(default_factory=list)
+    numbers: list[str] = field(default_factory=list)  # Its ops take these.
+    number_values: list[Any] = field(default_factory=list)
+    terms: list[str] = field(default_factory=list)  # Its members add these numbers to totals.
+    has_probes: bool = False
     is_pinned: bool = False  # If so, its members have one shape.
     writes: list["Write"] = field(default_factory=list)
     entries: dict["DictValue", Any] = field(default_factory=dict)  # Those whose key is the parameter.
