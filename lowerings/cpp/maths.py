@@ -36,19 +36,22 @@ INLINE double wide_expm1(double x) {
 INLINE double wide_log(double x) {
   const u64 ROOT_OF_HALF = 0x3fe6a09e667f3bcdull, ONE = 0x3ff0000000000000ull, FRACTION = (1ull << 52) - 1;
   const u64 bits = __builtin_bit_cast(u64, x) + (ONE - ROOT_OF_HALF);
-  const double power = __builtin_bit_cast(double, __builtin_bit_cast(u64, SHIFT) + (bits >> 52)) - (SHIFT + 1023);
+  const u64 shifted = __builtin_bit_cast(u64, SHIFT) + (bits >> 52);
+  const double power = __builtin_bit_cast(double, shifted) - (SHIFT + 1023);
   const double near = __builtin_bit_cast(double, (bits & FRACTION) + ROOT_OF_HALF);
   const double s = (near - 1) / (near + 1), s2 = s * s, s4 = s2 * s2;
-  const double series = (2 + s2 * (2. / 3)) + s4 * ((2. / 5 + s2 * (2. / 7)) + s4 * (2. / 9 + s2 * (2. / 11)));
+  const double sum = (2 + s2 * (2. / 3)) + s4 * ((2. / 5 + s2 * (2. / 7)) + s4 * (2. / 9 + s2 * (2. / 11)));
   const double special = pick(x == 0, -INF, pick(x < 0, __builtin_nan(""), x));
-  return pick((x > 0) & (x < INF), power * LN2 + s * series, special);
+  return pick((x > 0) & (x < INF), power * LN2 + s * sum, special);
 }
 INLINE float vector_exp(float x) { return (float)wide_exp(x); }
 INLINE float vector_exp2(float x) { return (float)wide_exp(x * LN2); }
 INLINE float vector_expm1(float x) { return pick(x == 0, x, (float)wide_expm1(x)); }
 INLINE float vector_log(float x) { return (float)wide_log(x); }
 INLINE float vector_log2(float x) { return (float)(wide_log(x) * LOG2E); }
-INLINE float vector_log1p(float x) { return pick(__builtin_fabsf(x) < 0x1p-26f, x, (float)wide_log(1.0 + x)); }
+INLINE float vector_log1p(float x) {
+  return pick(__builtin_fabsf(x) < 0x1p-26f, x, (float)wide_log(1.0 + x));
+}
 INLINE float vector_sigmoid(float x) { return (float)(1 / (1 + wide_exp(-x))); }
 INLINE float vector_tanh(float x) {
   const double rest = wide_expm1(2.0 * __builtin_fabsf(x));

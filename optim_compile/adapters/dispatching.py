@@ -30,7 +30,7 @@ CAPTURE_CHECKS = [
 ]
 _CPU = torch.device("cpu")
 _DYNAMO_SWITCH = torch._C._dynamo.eval_frame.set_eval_frame
-_FUNCTION_HOMES = (torch._C._VariableFunctions, torch._C._linalg, torch._C._special, torch._C._nn)
+_FUNCTION_HOMES = [vars(torch._C)[name] for name in ("_VariableFunctions", "_linalg", "_special", "_nn")]
 _SCRIPTS: tuple[Any, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 

@@ -276,7 +276,8 @@ static Object* layouts(Object*, Object** args, Size count) {
     Object *const item = args[at], *const type = field<Object*>(item, f.type_at);
     *next++ = (i64)type;
     if (type != f.tensor && type != f.parameter && !f.is_subtype(type, f.tensor)) continue;
-    const i64 keys = *next++ = of_tensor<i64>(item, f.keys_at), dtype = of_tensor<unsigned short>(item, f.dtype_at);
+    const i64 keys = *next++ = of_tensor<i64>(item, f.keys_at);
+    const i64 dtype = of_tensor<unsigned short>(item, f.dtype_at);
     void* const storage = of_tensor<void*>(item, f.storage_at);
     int device = 0;
     Geometry own;
@@ -284,8 +285,10 @@ static Object* layouts(Object*, Object** args, Size count) {
       *next++ = -1;
       continue;
     }
-    if ((keys & ~(f.autograd_keys | f.ignored_keys)) != f.cpu_keys) f.device_index(item + f.tensor_at, &device);
-    const i64 extent = own.extent(), end = (of_tensor<i64>(item, f.offset_at) + extent) * f.element_size(dtype);
+    if ((keys & ~(f.autograd_keys | f.ignored_keys)) != f.cpu_keys)
+      f.device_index(item + f.tensor_at, &device);
+    const i64 extent = own.extent();
+    const i64 end = (of_tensor<i64>(item, f.offset_at) + extent) * f.element_size(dtype);
     *next++ = own.dim | dtype << 8 | (i64)(unsigned char)device << 24;
     *next++ = !extent || end <= field<i64>(storage, f.bytes_at);
     for (i64 d = 0; d < own.dim; ++d) *next++ = own.sizes[d], *next++ = own.strides[d];

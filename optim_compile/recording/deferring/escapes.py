@@ -46,7 +46,7 @@ def touches_only_its_arguments(function: Any) -> bool:
 
 
 def is_harmless(function: Any) -> bool:
-    """For a built-in function that is about to run. It is so if it leaves tensors alone, or a mode will see it."""
+    """Whether a built-in function leaves tensors alone, or will be shown to a mode."""
     owner = getattr(function, "__self__", None)
     if type(owner) in _HARMLESS_OWNERS or type(owner) is random.Random:
         return True

@@ -23,7 +23,7 @@ _MOST_KERNELS = 32  # A step whose runs keep changing would otherwise never stop
 
 @dataclass(eq=False)
 class _Memory:
-    """A storage that held-back ops read or write. It is not kept alive, so a dead temporary is never stored."""
+    """A storage that held-back ops use. It is not kept alive, so a dead temporary is never stored."""
 
     storage: "weakref.ref[UntypedStorage]"
     slots: dict[tuple[Any, Layout], "_Slot"] = field(default_factory=dict)

@@ -79,7 +79,7 @@ class Form(NamedTuple):
 
     @property
     def caller(self) -> Callable[..., Any]:
-        """Makes the call, given its tensors and then its numbers. If it has neither, it ignores one argument."""
+        """Makes the call, given its tensors and then its numbers. With neither, it ignores one argument."""
         return _caller(self)
 
     @property

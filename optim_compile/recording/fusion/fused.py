@@ -26,6 +26,7 @@ def _domain_in(frame: Layout, layout: Layout) -> Domain | None:
     if len(frame.shape) < 2 or frame.order != () or layout.order != () or not frame.size:
         return None
     *stack, height, width = frame.shape
+    lengths: dict[tuple[int, ...], Domain]
     lengths = {(1, 1): Domain.MATRIX, (height, 1): Domain.ROW, (1, width): Domain.COLUMN}
     return lengths.get(layout.shape[-2:]) if list(layout.shape[:-2]) == stack else None
 

@@ -55,7 +55,7 @@ class TorchStage:
 
 
 class _Scheduler:
-    """Puts each op in the last kernel that can take it, or else among the first torch calls that it may join."""
+    """Puts each op in the last kernel that can take it, or among the first torch calls that it may join."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.stages = tape, list[Fused | list[Op]]([[]])

@@ -29,7 +29,7 @@ class Batch:
         self,
         columns: list[Any],
         numbers: list[tuple[Any, ...]],
-        rows: list[int],
+        rows: Sequence[int],
         shared: "Batch | None" = None,
     ) -> None:
         self.columns = columns  # For each cell, this has a list of tensors, or None while there are none.
@@ -52,7 +52,7 @@ def _column(cell: Cell, plan: Plan, batch: Batch) -> list[Tensor]:
 
 
 def _call_torch(op: Op, plan: Plan, batch: Batch) -> None:
-    columns = [_column(cell, plan, batch) for cell in op.operands]
+    columns: list[Any] = [_column(cell, plan, batch) for cell in op.operands]
     for at in op.unversioned:
         columns[at] = [tensor.data for tensor in columns[at]]
     columns += [[batch.numbers[row][at] for row in batch.rows] for at in op.numbers]

@@ -95,6 +95,8 @@ class Attributes:
                 return self._load(owner, owner, name)
         elif isinstance(owner, Method) and name == "__name__" and isinstance(owner.function, FunctionType):
             return self.get(owner.function, name)
+        elif type(owner) is frozenset:  # It may stand for a set that the step has built.
+            raise Refusal(f"it calls `{name}` of a set")
         elif isinstance(owner, (ListValue, DictValue, Var, tuple)) or is_data(owner):
             if isinstance(owner, Var):
                 self.script.fix_type(owner)
@@ -152,8 +154,6 @@ class Attributes:
         return made
 
     def _of_tensor(self, tensor: TensorValue, name: str) -> Any:
-        if tensor.may_be_number:
-            raise unsupported("", tensor)
         if name in tensor.attributes:
             return tensor.attributes[name]
         cls, scope = type_of(tensor), tensor.scope

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ _REMAINDERS = (torch.Tensor.__mod__, torch.Tensor.remainder, torch.remainder)
 
 def _is_exact(number: Any, limit: int) -> bool:
     return bool(number % 1 == 0 and -limit <= number <= limit)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 class _Inexact(Exception):
@@ -40,6 +45,10 @@ class Counters:
         if layout.size == 1 and layout.device.type == "cpu" and not layout.dtype.is_complex:
             self._values[tensor.cell] = read
 
+    def remember(self, cell: Cell, value: Any) -> None:
+        if cell.viewed is None:
+            self._values[cell] = lambda: value
+
     def value_of(self, cell: Cell) -> Any:
         """None if only running the ops can tell."""
         try:
@@ -61,7 +70,7 @@ class Counters:
         function, values = op.effect.form.function, self._values
         name = SPELLINGS[function].name if function in SPELLINGS else ""
         apply = operator.mod if function in _REMAINDERS else _OPERATORS.get(name)
-        readers = [values.get(x.cell) if isinstance(x, TensorValue) else (lambda x=x: x) for x in args]
+        readers = [values.get(x.cell) if isinstance(x, TensorValue) else partial(_itself, x) for x in args]
         for cell in op.written:
             values.pop(cell.base, None)
         if len(op.results) != 1 or (result := op.results[0]).viewed or result.layout.size != 1:

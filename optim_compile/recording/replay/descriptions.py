@@ -22,7 +22,7 @@ def describe(tensors: Sequence[Any], is_pinned: bool) -> Hashable:
     """The parameter comes first. Unless `is_pinned`, this tells only which tensors are laid out as it is."""
     model = Layout.of(tensors[0]) if not is_pinned and is_plain(tensors[0]) else None
 
-    def of(x: Any) -> Hashable:
+    def of(x: Any) -> object:
         if not is_plain(x):
             return type(x)
         layout = Layout.of(x)
@@ -34,7 +34,7 @@ def describe(tensors: Sequence[Any], is_pinned: bool) -> Hashable:
 
 
 class Verdicts(dict[Hashable, Any]):
-    """For each result of `layouts`, this has the parameter's shape in a tuple, or False if it is no member."""
+    """For each result of `layouts`, this has a tuple with the parameter's shape, or False for a misfit."""
 
     def __init__(self, tensors: Sequence[Tensor], is_pinned: bool) -> None:
         self._is_pinned, self._expected = is_pinned, describe(tensors, is_pinned)

@@ -59,7 +59,11 @@ def would_win(script: Script, as_written: list[Entry], work: list[list[Entry]], 
 
 
 def account_of(attempt: Attempt, script: Script, params: Sequence[Tensor]) -> Account:
-    positions, eager, causes = {id(param): at for at, param in enumerate(params)}, {}, dict[Cause, None]()
+    positions, eager, causes = (
+        {id(x): at for at, x in enumerate(params)},
+        dict[int, Cause](),
+        dict[Cause, None](),
+    )
     for kind, members in zip(script.kinds, attempt.members):
         plans = attempt.trace.phases.plans_of(kind.number)
         left = [

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import operator
+import typing
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ from .values import (
 
 Handler = Callable[..., Any]  # It takes the machine, and then the call's own arguments.
 
+_TYPING_ALIAS: type = type(typing.Sequence)
 _MATHS = [
     function for function in vars(math).values() if callable(function) and not isinstance(function, type)
 ]
@@ -76,7 +78,7 @@ def _length(machine: Machine, value: Any) -> Any:
         return len(
             machine.dicts.keys(value if isinstance(value, DictValue) else value.mapping, in_order=False)
         )
-    if isinstance(value, TensorValue) and not value.may_be_number:
+    if isinstance(value, TensorValue):
         return machine.lists.item(machine.lists.heap.tensors.shape_of(value), 0)
     if isinstance(value, ObjectValue) and type(value.real) in (set, numpy.ndarray):
         return machine.lists.heap.load(len(value.real), "len({})", value)
@@ -94,6 +96,8 @@ def _type(machine: Machine, value: Any) -> type:
 def _is_instance(machine: Machine, value: Any, classes: Any) -> bool:
     if isinstance(classes, ObjectValue) and type(classes.real).__name__ in ("UnionType", "Union"):
         classes = machine.lists.heap.load(classes.real.__args__, "{}.__args__", classes)
+    if isinstance(classes, ObjectValue) and type(classes.real) is type(typing.Sequence):
+        classes = machine.lists.heap.load(classes.real.__origin__, "{}.__origin__", classes)
     # An attribute can make any tensor a `Parameter`.
     if isinstance(value, TensorValue) and value.name and classes is not torch.Tensor:
         return machine.lists.heap.load(isinstance(value.real, classes), "isinstance({}, {})", value, classes)
@@ -173,10 +177,8 @@ def _sum(machine: Machine, iterable: Any, start: Any = 0) -> Any:
 
 
 def _extreme(function: Any, machine: Machine, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 2 and not kwargs and sum(isinstance(x, TensorValue) for x in args) == 1:
-        return machine.lists.heap.tensors.extreme(function is max, *args)
-    if any(isinstance(x, TensorValue) for x in args):
-        raise Refusal("it reads a tensor's value")
+    if not kwargs and any(isinstance(x, TensorValue) for x in args[len(args) == 1 :]):
+        return machine.call(prelude.extreme_of, [args[0], args[1:], function is max], {})
     return _pure(function, machine, *([machine.sequence(*args)] if len(args) == 1 else args), **kwargs)
 
 
@@ -193,7 +195,7 @@ def _sorted(machine: Machine, iterable: Any, *, key: Any = None, reverse: bool =
     items, script = machine.lists.flat(machine.sequence(iterable)), machine.lists.script
     keys = [item if key is None else machine.call(key, [item], {}) for item in items]
     inner = [x.value if isinstance(x, Outside) else None for x in keys]
-    firsts = [x.position if isinstance(x, Var) else x for x in inner]
+    firsts: list[Any] = [x.position if isinstance(x, Var) else x for x in inner]
     if firsts and all(isinstance(x, Position) and x.outline == firsts[0].outline for x in firsts):
         if len(firsts[0].outline) != 1 or any(x.repeat for x in firsts):
             raise Refusal("it singles out one parameter")
@@ -218,7 +220,7 @@ def _set_grad_mode(machine: Machine, mode: bool) -> GradMode:
 
 
 def _as_method(name: str, machine: Machine, input: Any) -> Any:
-    if not isinstance(input, TensorValue) or input.may_be_number:
+    if not isinstance(input, TensorValue):
         raise unsupported(f"calls `{name}` on", input)
     return call_method(machine, input, name, [], {})
 

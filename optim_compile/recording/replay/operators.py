@@ -76,10 +76,6 @@ class Operators:
         return self.script.compute(bool, value)
 
     def is_same(self, a: Any, b: Any) -> bool:
-        if any(isinstance(x, TensorValue) and x.may_be_number for x in (a, b)) and not (
-            a is None or b is None
-        ):
-            raise Refusal("it reads a tensor's value")
         if any(isinstance(x, SINGLETON_TYPES) for x in (a, b)):
             return a is b
         if isinstance(a, Loaded) and isinstance(b, Loaded):
@@ -130,8 +126,6 @@ class Operators:
                 raise unsupported("compares a tensor with", left)
             name, left, right = _MIRRORED.get(name, f"r{name}"), right, left
         elif is_in_place and _tensor_method(f"i{name}"):
-            if isinstance(left, TensorValue) and left.may_be_number:
-                raise unsupported("changes", left)
             name = f"i{name}"
         return self.stacks.call(_tensor_method(name), [left, right], {})
 
@@ -176,7 +170,9 @@ class Operators:
         if isinstance(container, ObjectValue) and type(container.real) is numpy.ndarray:
             return self.lists.array_item(container, key)
         if isinstance(container, ObjectValue) and container.type.__module__ == "typing":
-            return container  # A function that the step defines has annotations, which nothing reads.
+            return Outside(
+                container
+            )  # A function that the step defines has annotations. Nothing may use them.
         if not self.lists.is_sequence(container):
             raise unsupported("indexes", container)
         return self.lists.item(container, key)

@@ -79,9 +79,8 @@ class Phases:
                 for scope, ops in phase.ops.items()
             }
             self._phases.insert(0, (phase.gathers, plans.pop(-1, None), sorted(plans.items())))
-            needed.update(
-                cell for ops in (*phase.ops.values(), phase.gathers) for op in ops for cell in op.operands
-            )
+            needed.update(cell for ops in phase.ops.values() for op in ops for cell in op.operands)
+            needed.update(cell for gather in phase.gathers for cell in gather.operands)
 
     def plans_of(self, kind: int) -> list[Plan]:
         return [plan for _, _, plans in self._phases for number, plan in plans if number == kind]

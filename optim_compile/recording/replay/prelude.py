@@ -31,6 +31,13 @@ def total_of(items: Any, total: Any) -> Any:
     return total
 
 
+def extreme_of(best: Any, others: Any, is_max: bool) -> Any:
+    for other in others:
+        if other > best if is_max else other < best:
+            best = other
+    return best
+
+
 def first_of(items: Any, default: Any) -> Any:
     for item in items:
         return item

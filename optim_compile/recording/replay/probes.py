@@ -88,6 +88,13 @@ class Probes:
                 self._gathered[op.result.index] = shared.columns[op.result.index]
         return planned.values(shared if probe.kind < 0 else batches[probe.kind])[0]
 
+    def _is_local(self, kind: Scope, scope: Scope, op: Op | Gather) -> bool:
+        """Whether a member's op can run before the others have been sorted into kinds."""
+        if scope is not kind or isinstance(op, Gather) or min(op.numbers, default=0) < 0:
+            return False
+        given = [tensor.cell for tensor in self._script.whole.inputs]
+        return all(cell.tape is kind.tape or cell in given for cell in op.operands)
+
     def _probe(self, scope: Scope, cell: Cell) -> Probe:
         dtype, is_whole = cell.layout.dtype, scope.group is None
         if (
@@ -99,11 +106,7 @@ class Probes:
         # What has been gathered once serves later probes and the step itself, so all of it is taken now.
         gathers = [op.result for _, op in self._entries if isinstance(op, Gather) and is_whole]
         entries, copies = without_writes(needed_for(self._entries, [cell, *gathers]))
-        if not is_whole and any(
-            x is not scope or min(op.numbers, default=0) < 0
-            for x, op in entries
-            if isinstance(op, Op) or x is not scope
-        ):
+        if not is_whole and not all(self._is_local(scope, *entry) for entry in entries):
             raise Refusal(f"{READS_VALUE} for each parameter, and that depends on all of them")
         result = copies.get(cell, cell)
         if dtype == torch.bool:  # A kernel stores no truth value.

@@ -71,8 +71,6 @@ class Commit:
 
     def _build(self, value: Loaded) -> str:
         if isinstance(value, TensorValue):
-            if value.may_be_number:
-                raise unsupported("stores or returns", value)
             source = next((x for x in self.scope.inputs if x.cell is value.cell), None)
             name = self.spell(source) if source else self.cells.setdefault(value.cell, self.script.new_name())
             text = name + value.derived_by

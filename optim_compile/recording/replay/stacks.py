@@ -46,8 +46,6 @@ class Stacks:
         shape = {torch.stack: (), torch.cat: (1,)}.get(function)
         if kwargs or not all(isinstance(x, TensorValue) and x.cell.layout.shape == shape for x in values):
             raise Refusal(_MIXES)
-        if any(x.may_be_number for x in values):
-            raise Refusal(_MIXES)
         if len({x.cell.layout.dtype for x in values}) > 1 and not shape:
             return self.tensors.stack(items)
         return self._stacked(self.lists.each([items], lambda x: call(Tensor.clone, [x])))

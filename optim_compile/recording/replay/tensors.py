@@ -1,7 +1,6 @@
 """Records the step's torch calls on tapes, and answers its questions about tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..fusion.tape import Cell, Op
 from .counters import Counters
 from .descriptions import stands_for_any_shape
 from .loops import CARRIED, Loops, Terms
-from .probes import READS_VALUE, Probes
+from .probes import Probes
 from .program import Entry, Gather
 from .script import Expression
 from .values import Block, ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
@@ -138,10 +137,11 @@ class Tensors:
         self.layout_of(tensor)
         self._check_storage(tensor)
         self.loops.note_read(tensor, tensor.cell.base)
-        if tensor.may_be_number:
-            raise Refusal(READS_VALUE)
         value = self.counters.value_of(tensor.cell)
-        return self.probes.read(tensor.scope, tensor.cell) if value is None else value
+        if value is None:
+            value = self.probes.read(tensor.scope, tensor.cell)
+            self.counters.remember(tensor.cell, value)
+        return value
 
     def _check_storage(self, tensor: TensorValue) -> None:
         if (source := self._inputs.get(tensor.cell.base)) and not memory.fits_storage(source.real):
@@ -188,7 +188,6 @@ class Tensors:
             device = self.script.result(self.script.expression("{}()", default_device), default_device())
             return self.call(function, args, kwargs | {"device": device})
         effect = effect_of(form)
-        may_be_number = self._stays_number(name, operands, first)
         scope = self.loops.scope
         if scope.group and not self._holds_for_any_shape(effect, operands):
             scope.is_pinned = True
@@ -209,9 +208,7 @@ class Tensors:
         results = [
             operands[at]
             if at is not None and is_source
-            else TensorValue(
-                scope, cell, views=None if at is None else operands[at], may_be_number=may_be_number
-            )
+            else TensorValue(scope, cell, views=None if at is None else operands[at])
             for cell, (_, at, is_source) in zip(op.results, effect.results)
         ]
         if any(x.cell.base.tape is not scope.tape for x in results):
@@ -220,34 +217,8 @@ class Tensors:
             return results[0] if results else None
         return ListValue(scope, results) if effect.container is list else tuple(results)
 
-    def _stays_number(self, name: str, operands: list[TensorValue], first: Any) -> bool:
-        """What may be a number or a 0-d tensor is allowed only where the two act alike."""
-        if not any(x.may_be_number for x in operands):
-            return False
-        others = [x for x in operands if not x.may_be_number]
-        is_scaled = isinstance(first, TensorValue) and not first.may_be_number and name in elementwise.NAMES
-        if all(x.cell.layout.shape for x in others) and (is_scaled or name in ("mul", "add", "neg")):
-            if name in ("mul", "add", "neg", "sub", "div", "addcmul", "addcdiv") and all(
-                x.cell.layout.dtype == operands[0].cell.layout.dtype for x in operands
-            ):
-                return not others
-        raise Refusal(READS_VALUE)
-
-    def extreme(self, is_max: bool, first: Any, second: Any) -> TensorValue:
-        """Python's `max` or `min` of a number and a 0-d tensor, with no look at the value."""
-        tensor = first if isinstance(first, TensorValue) else second
-        layout = self.layout_of(tensor)
-        if layout.shape or layout.dtype not in (torch.float32, torch.float64):
-            raise Refusal(READS_VALUE)
-        first, second = (replace(x, may_be_number=False) if x is tensor else x for x in (first, second))
-        if isinstance(second, TensorValue):
-            takes_second = self.call(Tensor.gt if is_max else Tensor.lt, [second, first])
-        else:
-            takes_second = self.call(Tensor.lt if is_max else Tensor.gt, [first, second])
-        return replace(self.call(torch.where, [takes_second, second, first]), may_be_number=True)
-
     def can_be_term(self, value: Any) -> bool:
-        if not isinstance(value, TensorValue) or value.may_be_number or self.loops.is_outer(value):
+        if not isinstance(value, TensorValue) or self.loops.is_outer(value):
             return False
         return value.cell.is_scalar and value.cell.layout.dtype.is_floating_point
 
@@ -279,7 +250,7 @@ class Tensors:
         self, stretches: list[Terms], shape: tuple[int, ...], at_least: Any = torch.bool
     ) -> TensorValue:
         terms = [term for stretch in stretches for _, term in stretch]
-        if not all(isinstance(x, TensorValue) and x.cell.is_scalar and not x.may_be_number for x in terms):
+        if not all(isinstance(x, TensorValue) and x.cell.is_scalar for x in terms):
             raise Refusal("it stacks whole tensors of several parameters")
         if any(term.scope is not scope for stretch in stretches for scope, term in stretch):
             raise Refusal("it stacks a tensor that all parameters share")

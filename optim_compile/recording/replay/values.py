@@ -127,7 +127,6 @@ class TensorValue(Loaded):
     derived_by: str = ""  # This is how it is got from the cell's tensor, such as `.data`.
     is_unversioned: bool = False
     views: "TensorValue | None" = None  # It requires a gradient if that one does.
-    may_be_number: bool = False  # In eager it is a Python number for some values, as `max(0.1, x)` is.
     attributes: dict[str, Any] = field(default_factory=dict)
     is_read: bool = False  # If so, a replay reads its value before any op runs.
     is_asked: bool = False  # If so, the step has read an attribute of it that can be set.
@@ -259,7 +258,7 @@ def type_of(value: Any) -> type:
         return type(value.real)
     if isinstance(value, (ListValue, ObjectValue)):
         return value.type
-    if isinstance(value, Stacked) or (isinstance(value, TensorValue) and not value.may_be_number):
+    if isinstance(value, (Stacked, TensorValue)):
         return Tensor
     if isinstance(value, (DictValue, Function)):
         return dict if isinstance(value, DictValue) else FunctionType
@@ -275,6 +274,4 @@ def unsupported(action: str, value: Any) -> Refusal:
         return Refusal("it computes with a parameter's position among those that it has collected")
     if isinstance(value, Outside):
         return Refusal("it singles out one parameter")
-    if isinstance(value, TensorValue) and value.may_be_number:
-        return Refusal("it reads a tensor's value")
     return Refusal(f"it {action} a {type_of(value).__name__}")
