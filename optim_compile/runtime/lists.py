@@ -176,3 +176,18 @@ def _run(call: _Call, function: Function, columns: Columns, scalars: Sequence[fl
         row: own for rows, part in parts + eager for row, own in zip(rows, part.to(first.device).unbind(1))
     }
     return torch.stack([by_row[row] for row in range(count)], 1)
+
+
+def _increment(tensor: Tensor) -> None:
+    tensor.add_(1)
+
+
+_PROVEN: set[tuple[str | None, torch.device]] = set()
+
+
+def require_kernels(name: str, backend: str | None, params: Sequence[Tensor]) -> None:
+    """Raises `FallbackError` unless a kernel can be built for the device of each parameter."""
+    for key in {(backend, param.device) for param in params} - _PROVEN:
+        lists = KernelLists(name, backend, Fallbacks(strict=True))
+        lists.apply(_increment, [[torch.zeros(1, dtype=torch.float32, device=key[1])]])
+        _PROVEN.add(key)

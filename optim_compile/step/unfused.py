@@ -14,7 +14,7 @@ from optim_compile.ranks.agreement import Agreement, Flag, Needs, Part, agreemen
 from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import CLIP_EPSILON
 from optim_compile.rules.transforms import at_least_float32, clip_factor
-from optim_compile.runtime.lists import KernelLists
+from optim_compile.runtime.lists import require_kernels
 
 from .averages import parameters_of
 from .readings import dtype_and_device, record_norm
@@ -48,17 +48,6 @@ def _is_misplaced(param: Tensor, grad: Tensor | None) -> bool:
     return (
         grad is not None and is_dtensor(grad) and (is_pending_sum(grad) or not are_sharded_alike(grad, param))
     )
-
-
-def _increment(tensor: Tensor) -> None:
-    tensor.add_(1)
-
-
-def _require_kernels(stepper: Stepper, params: list[Tensor]) -> None:
-    """Under `strict`, this raises unless the rank can build a kernel for each of its devices."""
-    lists = KernelLists(stepper.name, stepper.backend, stepper.fallbacks)
-    for device in {param.device for param in params}:
-        lists.apply(_increment, [[torch.zeros(1, dtype=torch.float32, device=device)]])
 
 
 class Admission:
@@ -145,7 +134,7 @@ class Admission:
                 params[index].grad = grads[index]
                 self._given_zeros.append(params[index])
         if agreement.is_first and self._stepper.fallbacks.strict:
-            _require_kernels(self._stepper, params)
+            require_kernels(self._stepper.name, self._stepper.backend, params)
         if self._check:
             self._check()
         agreement.declare([index for index in dtensors if _is_misplaced(params[index], grads[index])])

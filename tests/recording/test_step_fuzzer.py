@@ -7,14 +7,9 @@ import pytest
 import torch
 from random_steps import Compiled, Program, as_written, difference, random_program
 
-from optim_compile.recording import tracer
 from optim_compile.recording.account import Route
 
 QUICK = 24
-
-needs_routes = pytest.mark.skipif(
-    hasattr(tracer, "_LONG_STATE"), reason="The tracer that is built on Dynamo has no routes."
-)
 
 
 def check(seeds, stepper):
@@ -26,14 +21,12 @@ def check(seeds, stepper):
         assert found is None, f"{found}\n{program.source}"
 
 
-@needs_routes
 def test_a_few_random_steps():
     compiled = Compiled()
     check(range(QUICK), compiled)
     assert compiled.launches[Route.REPLAYED] > 0 and compiled.launches[Route.DEFERRED] > 0
 
 
-@needs_routes
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(QUICK, 1500))
 def test_many_random_steps(seed):

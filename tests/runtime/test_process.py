@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, make_params, params_of, set_grads, step_checked
+from support import assert_same, make_params, params_of, set_grads
 from test_traced_steps import Loop, adam, rebinds_state, tensor_counter
 from torch._dynamo import config, utils
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._subclasses import FakeTensorMode
 
 import optim_compile as oc
-from optim_compile.recording import tracer
 from optim_compile.runtime import cpp_backend
 
 
@@ -35,7 +34,6 @@ def globals_of_torch():
 
 
 def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
-    monkeypatch.setattr(tracer, "_LONG_STATE", 0)
     launched, launch = [], cpp_backend._Launcher.__call__
 
     def counted(*args):
@@ -97,19 +95,6 @@ def test_first_and_later_steps_in_several_threads(graphs, monkeypatch):
             set_grads(params_of(eager), seed)
             eager.step()
         assert_same(ours, eager)
-
-
-@pytest.mark.parametrize("is_long", [False, True])
-def test_only_a_short_state_is_walked_for_its_keys(is_long, monkeypatch):
-    monkeypatch.setattr(tracer, "_LONG_STATE", 0 if is_long else 100)
-    optimizer, walk, walks = oc.compile(Loop(make_params(), rebinds_state)), utils.dict_keys_getitem, []
-    set_grads(params_of(optimizer), 0)
-    for _ in range(3):
-        optimizer.step()
-    counting = torch.compiler.disable(lambda *args: walks.append(1) or walk(*args))
-    monkeypatch.setattr(utils, "dict_keys_getitem", counting)
-    step_checked(optimizer, "compiled")
-    assert bool(walks) != is_long
 
 
 def test_install_holds_for_every_thread_and_any_may_undo_it():

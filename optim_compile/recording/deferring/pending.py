@@ -170,7 +170,7 @@ class Pending:
             if plan not in batches:
                 batches[plan] = Batch([None if x is None else [] for x in tensors], [], [])
             batch = batches[plan]
-            batch.rows.append(len(batch.rows))
+            batch.rows = range(len(batch.rows) + 1)
             batch.numbers.append(tuple([number for op in run.ops for number in op[3]]))
             for column, tensor in zip(batch.columns, tensors):
                 if column is not None:

@@ -96,7 +96,7 @@ def _type(machine: Machine, value: Any) -> type:
 def _is_instance(machine: Machine, value: Any, classes: Any) -> bool:
     if isinstance(classes, ObjectValue) and type(classes.real).__name__ in ("UnionType", "Union"):
         classes = machine.lists.heap.load(classes.real.__args__, "{}.__args__", classes)
-    if isinstance(classes, ObjectValue) and type(classes.real) is type(typing.Sequence):
+    if isinstance(classes, ObjectValue) and classes.type is _TYPING_ALIAS:
         classes = machine.lists.heap.load(classes.real.__origin__, "{}.__origin__", classes)
     # An attribute can make any tensor a `Parameter`.
     if isinstance(value, TensorValue) and value.name and classes is not torch.Tensor:

@@ -9,6 +9,7 @@ from optim_compile.runtime.checks import freed_error
 
 from ..account import Account, Cause
 from ..fusion.running import Runner
+from . import sharing
 from .tensors import FreedStorage
 from .trace import Attempt, Trace
 from .tracing import Settings, StepCall, WouldLose, trace_prologue, trace_step
@@ -33,9 +34,10 @@ class Replayer:
     def count_step(self) -> None:
         self._steps += 1
 
-    def idle_steps(self) -> int:
-        """The number of coming steps for which it will have nothing. The caller need not ask about those."""
+    def skip_idle_steps(self, most: int | None) -> int:
+        """Counts coming steps for which it will have nothing. The caller must not ask about those."""
         idle = 0 if self._traces else max(self._next_try - self._steps - 1, 0)
+        idle = idle if most is None else min(idle, most)
         self._steps += idle
         return idle
 
@@ -98,9 +100,18 @@ class Replayer:
         self._misses = 0
         return attempt
 
+    def _borrowed(self, call: StepCall) -> Attempt | None:
+        for trace in sharing.borrow(call, self._settings):
+            attempt = trace.attempt(*call[1:], self._runner)
+            if attempt is not None and attempt.commit and not attempt.obstacle():
+                return attempt
+        return None
+
     def _trace(self, call: StepCall) -> Attempt | None:
         try:
-            attempt = trace_step(call, self._settings, self._runner)
+            if (attempt := self._borrowed(call)) is None:
+                attempt = trace_step(call, self._settings, self._runner)
+                sharing.offer(call, self._settings, attempt.trace)
         except FreedStorage:
             raise freed_error(self._name) from None
         except (Refusal, WouldLose) as failure:

@@ -1,8 +1,9 @@
 """A finished trace. It checks that a step takes the traced path, and only then changes anything."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -239,6 +240,17 @@ class Trace:
         # Each parameter is first offered to the kind that took it last.
         self._hints = [[scope.position] for scope in scopes[1:]]
         self._sizes, self._look_up = [-1] * len(groups), checks().look_up
+
+    @property
+    def constants(self) -> Iterable[object]:
+        return self._function.__globals__.values()
+
+    def copy(self) -> "Trace":
+        """For another optimizer. The two share only what no step changes."""
+        twin = copy.copy(self)
+        twin.overlap, twin.is_reused = OverlapCheck(), False
+        twin._hints, twin._sizes = [[] for _ in self._hints], [-1] * len(self._sizes)
+        return twin
 
     def attempt(self, optimizer: object, args: object, kwargs: object, runner: Runner) -> Attempt | None:
         """Returns None if the step as a whole takes another path."""
