@@ -1,5 +1,6 @@
 """What the tools ask of Dynamo: its breaks and its failed guards. Uses private torch APIs."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -51,6 +52,18 @@ class Break(NamedTuple):
         return cls(kind.partition(" (unhinted")[0], explanation[1] if explanation else "", frames, message)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Dynamo's warnings would seem to be about the user's own run."""
+    logger = logging.getLogger("torch._dynamo")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as one graph or an error, with a cache of its own and ops as they were written."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
@@ -58,7 +71,7 @@ def compile_whole(function: Any, backend: Callable[..., Any]) -> Callable[..., A
 
     def call(*args: object) -> Any:
         # The lock keeps other threads from tracing with these settings.
-        with convert_frame.compile_lock, config.patch(_SETTINGS), scalar_maths():
+        with convert_frame.compile_lock, config.patch(_SETTINGS), scalar_maths(), _quietly():
             return compiled(*args)
 
     return call

@@ -311,9 +311,10 @@ class Plain(Base):
         p.sub_(p.grad, alpha=group["lr"])
 
 
-class SwitchesOnce(Base):
+class Branches(Base):
     def update(self, p, state, group):
-        p.sub_(p.grad if state["step"] < 6 else p.grad.sign(), alpha=group["lr"])
+        rate = group["lr"] * (0.5 if state["step"] % 8 == 0 else 1)
+        p.sub_(p.grad if state["step"] < 6 else p.grad.sign(), alpha=rate)
 
 
 class BreaksOnOneSize(Base):

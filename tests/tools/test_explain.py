@@ -186,6 +186,8 @@ def test_a_step_that_loses_to_eager_once_its_rate_changes_is_not_clean(is_slow, 
     assert report.faults == ["slow"] * is_slow
     assert ("is slower compiled than eager" in report.verdict) is is_slow
     assert ("cleanly" in report.verdict) is not is_slow
+    report.is_slower, report.costs["compiled"].seconds = False, 1.01 * report.costs["eager"].seconds
+    assert "is no quicker compiled than eager" in report.verdict
 
 
 def test_it_looks_inside_a_wrapper():
@@ -197,6 +199,19 @@ def test_it_looks_inside_a_wrapper():
     assert [found.parameters for found in report.fallbacks] == [["d"]] and report.mismatch is None
     assert sorted(kernel.parameters for kernel in report.kernels) == [["a"], ["a"], ["b", "c"]]
     assert not any(inner.state for inner in optimizer.inners)
+
+
+def test_dynamos_recompiles_inside_a_wrapper_have_their_own_names():
+    class Around(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+
+    (found,) = oc.explain(Around(faulty.CounterAsIndex(make_params([(2,)]))), steps=5).endless
+    assert (found.value, found.location.line) == ('self.inner.state[p]["step"]', marked_line(faulty.CounterAsIndex)[0])
 
 
 def test_only_the_copy_is_switched_to_training():

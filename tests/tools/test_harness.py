@@ -238,7 +238,7 @@ def test_a_users_fault_fails_even_with_update(run, name, message):
         assert f"{Path.cwd() / 'planted.py'}:{line}. " in output
 
 
-@pytest.mark.parametrize(("name", "faults"), [("SwitchesOnce", []), ("NeedsTrain", []), ("Wraps", ["break"])])
+@pytest.mark.parametrize(("name", "faults"), [("Branches", []), ("NeedsTrain", []), ("Wraps", ["break"])])
 def test_check_and_explain_agree(run, name, faults, capsys):
     status, _ = run("--optimizer", f"faulty:{name}", "--backend", "cpp", "--update", "--json")
     (result,) = json.loads(run.captured.out)["results"]
@@ -248,7 +248,7 @@ def test_check_and_explain_agree(run, name, faults, capsys):
     assert [[kind for kind in x["faults"] if kind not in ("slow", "fallback")] for x in (result, report)] == [
         faults
     ] * 2
-    assert name != "SwitchesOnce" or any(6 in found["steps"] for found in report["recompiles"])
+    assert name != "Branches" or any(found["steps"] == [3, 6, 8] for found in report["recompiles"])
 
 
 def test_our_own_classes_may_not_compile_twice(run, monkeypatch):

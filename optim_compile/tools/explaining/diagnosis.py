@@ -93,9 +93,10 @@ class Diagnosis(Findings):
         launches = count_of(ours.launches or 0, "launch", "launches")
         work = f"{launches} for {count_of(self.with_gradients, 'parameter')}"
         why = f", since {self.refusal.detail}{_at(self.refusal)}" if self.refusal else ""
-        if self.is_slower:
-            times = (duration(cost.seconds or 0) for cost in (ours, self.costs["eager"]))
-            return f"is slower compiled than eager, {' against '.join(times)}: {work}{why}"
+        own, eager = ours.seconds or 0, self.costs["eager"].seconds or 0
+        if self.is_slower or own > eager:  # A loss within the noise is no fault, and no gain either.
+            extent = "slower" if self.is_slower else "no quicker"
+            return f"is {extent} compiled than eager, {duration(own)} against {duration(eager)}: {work}{why}"
         if ours.seconds and floor.seconds:
             work += f", at {ours.seconds / floor.seconds:.1f}x the memory floor"
         if self.refusal is None:

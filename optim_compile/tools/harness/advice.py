@@ -75,6 +75,12 @@ _BREAKS = [
         *_FORMATS,
     ),
     _Advice(
+        "marked as skipped",
+        r"\.zero_grad\(",
+        "Torch keeps Dynamo out of `zero_grad`.",
+        "Set `p.grad = None` in the step's own loop.",
+    ),
+    _Advice(
         r"marked as skipped|time function|builtin",
         "",
         "It calls a function that Dynamo cannot look into, such as a clock, a file or a C extension.",
@@ -97,6 +103,12 @@ _RECOMPILES = [
         "",
         "The rule takes this setting as a flag, so each value needs a kernel of its own.",
         "List it under the rule's `scalars`, which arrive at run time.",
+    ),
+    _Advice(
+        r"\bvalue: (\S+\.)?state$",
+        "",
+        "Parameters get their first gradient at different steps, and each new set of states is traced anew.",
+        "Create all state in the constructor, or use `optim_compile.compile`, which takes any subset.",
     ),
     _Advice(
         r"^len\(",
@@ -238,8 +250,8 @@ def on_break(kind: str, explanation: str, location: Location | None) -> Finding:
     return _finding(_BREAKS, f"Dynamo: {kind}", location, f"\n{explanation}")
 
 
-def on_recompile(guard: str, location: Location | None) -> Finding:
-    return _finding(_RECOMPILES, guard, location)
+def on_recompile(guard: str, value: str, location: Location | None) -> Finding:
+    return _finding(_RECOMPILES, guard, location, f"\nvalue: {value}")
 
 
 def on_fallback(reason: str, location: Location | None) -> Finding:

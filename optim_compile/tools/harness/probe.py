@@ -17,7 +17,7 @@ from optim_compile.recording.traced_stepper import TracedStepper
 from .breaks import breaks_of
 from .findings import Findings
 from .recompiles import RecompileLog, values_of
-from .trial import Trial
+from .trial import Trial, with_inner_optimizers
 
 _MOST_GRAPHS = 7  # Dynamo's own limit is one more.
 STEPS = 10  # These are enough to reach that limit.
@@ -50,9 +50,10 @@ def _call_step(step: Callable[..., object], optimizer: Optimizer, args: tuple[ob
 def _through(tracer: Callable[..., object], trial: Trial) -> Trial:
     """Makes the trial hand `_call_step`'s arguments to `tracer`, with the optimizer's hooks around that."""
     optimizer, written = trial.optimizer, core.without_hooks(type(trial.optimizer).step)
-    if not isinstance(optimizer, SteppedOptimizer):
-        cls: type = type(optimizer)
-        optimizer.__class__ = _plain_class(cls)
+    for each in with_inner_optimizers(optimizer):
+        if not isinstance(each, SteppedOptimizer):
+            cls: type = type(each)
+            each.__class__ = _plain_class(cls)
 
     def step(optimizer: Optimizer, *closures: Callable[[], object]) -> object:
         # A backward pass always breaks the graph, so the trial's closure runs ahead of the step.

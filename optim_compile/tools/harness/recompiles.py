@@ -1,7 +1,7 @@
 """Names the value behind each recompile, as the user would write it."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy
@@ -16,7 +16,8 @@ from .trial import params_of
 # A number costs one graph as a constant and one as a symbol. A third means that each value costs one.
 ENDLESS = 3
 _NEW_KIND = "a kernel for another kind of parameter"
-_STATE_OF_ONE = re.compile(r"optimizer\.state\[list\(dict\.keys\(optimizer\.state\)\)\[\d+\]\]")
+_STATE_OF_ONE = re.compile(r"(optimizer[\w.\[\]]*?\.state)\[list\(dict\.keys\(\1\)\)\[\d+\]\]")
+_NUMBER = re.compile(r"\d[\d.]*(e[-+]?\d+)?")
 _GRADIENT = re.compile(r"param_groups\[\d+\]\['params'\]\[\d+\]\.grad\b")
 _PATH = re.compile(r"(len\()?optimizer\.(\w+(?:\.(?!item\b)\w+|\[[^\[\]]*\])*)")
 
@@ -63,8 +64,8 @@ def _name_in(guard: str) -> str:
         return guard
     path = match[2].replace("'", '"')
     path = path if re.match(r"(state|param_groups)\b", path) else f"self.{path}"
-    if path in ("state", "state[p]"):
-        return "state"
+    if re.search(r"\bstate(\[p\])?$", path):
+        return path.removesuffix("[p]")
     return f"len({path})" if match[1] else path
 
 
@@ -84,7 +85,7 @@ class RecompileLog:
     def add_guard(self, step: int, reason: str, before: Values, after: Values) -> None:
         """`reason` is Dynamo's record of the guard that failed."""
         guard = re.sub(r"^\S+: ", "", reason).partition("\n")[0].partition("  #")[0].strip()
-        guard = _STATE_OF_ONE.sub("optimizer.state[p]", guard)
+        guard = _STATE_OF_ONE.sub(r"\1[p]", guard)
         name = _name_in(guard)
         changes = [pair for pair in zip(before.get(name, ()), after.get(name, ())) if pair[0] != pair[1]]
         self._events[name].append(_Event(step, guard.replace("optimizer.", ""), reason, changes))
@@ -105,21 +106,23 @@ class RecompileLog:
 
     def findings(self, gave_up: bool = False) -> list[Recompile]:
         most = max(map(len, self._events.values()), default=0)
-        # If Dynamo gave up, the value with the most recompiles is to blame, however few they were.
-        endless = min(self._endless, most) if gave_up else self._endless
         found = []
         for name, events in self._events.items():
             last = events[-1]
+            # Each branch on a value fails a guard of its own once. Only one that keeps failing counts.
+            repeats = max(Counter(_NUMBER.sub("0", event.guard) for event in events).values())
             # A model has only so many kinds of parameter, however late each gets its first gradient.
-            settles = len(events) < endless or (name == _NEW_KIND and endless > 1)
-            finding = advice.on_recompile(last.guard, location_of_guard(last.reason))
+            settles = repeats < self._endless or (name == _NEW_KIND and self._endless > 1)
+            # If Dynamo gave up, the value with the most recompiles is to blame, however few they were.
+            settles = settles and not (gave_up and len(events) >= min(most, self._endless))
+            finding = advice.on_recompile(last.guard, name, location_of_guard(last.reason))
             if settles:
                 finding.cause, finding.rewrite = "It changed, and one more graph or kernel covers that.", None
             if last.changes:
                 old = [event.changes[0][0] for event in events if event.changes]
                 change = " → ".join([*old, last.changes[0][1]])
             else:
-                change = "is created" if name in ("state", _NEW_KIND) else f"no longer {last.guard}"
+                change = "is created" if name.endswith(("state", _NEW_KIND)) else f"no longer {last.guard}"
             owners = len(last.changes) if "state[p]" in name else 0
             steps = [event.step for event in events]
             found.append(

@@ -42,7 +42,7 @@ class _Routes:
         self.traced_steps: list[int] = []
         self.traces, self.is_settled = 0, True
         self.reason: str | None = None
-        self.as_written_since: int | None = None
+        self.unreplayed_since: int | None = None
 
     @property
     def usual(self) -> Account:
@@ -59,7 +59,7 @@ class _Routes:
         if account.refusal and step > 1:  # Creating the state may take anything.
             self.refusals[account.refusal] += 1
         is_refused = account.route is Route.AS_WRITTEN and account.refusal is not None
-        self.as_written_since = (self.as_written_since or step) if account.route is Route.AS_WRITTEN else None
+        self.unreplayed_since = None if account.route is Route.REPLAYED else self.unreplayed_since or step
         self.is_settled = account is self.usual and not has_traced and not (is_refused and not self.reason)
         if is_refused:
             return account.refusal if self.reason else None
@@ -102,7 +102,7 @@ class Watch:
         if isinstance(stepper, TracedStepper):
             routes = self._routes.setdefault(stepper, _Routes())
             causes, general = stepper.tracer.account.eager_parameters, routes.add(step, stepper)
-            since = routes.as_written_since or step
+            since = routes.unreplayed_since or step
         for cause in dict.fromkeys(causes.values()):
             self.note(step, cause, owner, [at for at, own in causes.items() if own == cause])
         if general:
