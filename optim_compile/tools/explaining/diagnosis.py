@@ -8,6 +8,7 @@ from typing import Any
 from ..harness.findings import Finding, Findings, Recompile, Refusal
 from .formatting import count_of, duration
 
+_CLEAR_LOSS = 1.1  # Medians this far apart deny a step the word "cleanly", even if it wins some rounds.
 _OPENING_STEPS = 2  # The first creates the state, and the second is the first to use it.
 
 
@@ -94,7 +95,7 @@ class Diagnosis(Findings):
         work = f"{launches} for {count_of(self.with_gradients, 'parameter')}"
         why = f", since {self.refusal.detail}{_at(self.refusal)}" if self.refusal else ""
         own, eager = ours.seconds or 0, self.costs["eager"].seconds or 0
-        if self.is_slower or own > eager:  # A loss within the noise is no fault, and no gain either.
+        if self.is_slower or own > _CLEAR_LOSS * eager:
             extent = "slower" if self.is_slower else "no quicker"
             return f"is {extent} compiled than eager, {duration(own)} against {duration(eager)}: {work}{why}"
         if ours.seconds and floor.seconds:

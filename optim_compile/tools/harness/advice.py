@@ -37,10 +37,6 @@ _BRANCH = (
     "Keep the condition a tensor, compute both sides, and choose with `torch.where(condition, a, b)`. "
     "For a bound, use `x.clamp(min=..., max=...)`.",
 )
-_FORMATS = (
-    "A number that changes is formatted into a string.",
-    f"Store the number itself, or build the string in {_IN_A_HOOK}.",
-)
 
 _BREAKS = [
     _Advice(
@@ -72,7 +68,8 @@ _BREAKS = [
     _Advice(
         r"BUILD_STRING|(?i:format)",
         "",
-        *_FORMATS,
+        "A number that changes is formatted into a string.",
+        f"Store the number itself, or build the string in {_IN_A_HOOK}.",
     ),
     _Advice(
         "marked as skipped",
@@ -149,7 +146,6 @@ _REFUSALS = [
         "Assigning to `.data` gives the tensor new memory, which a kernel cannot do.",
         "Write in place: `p.copy_(new)`.",
     ),
-    _Advice("formats a string", "", *_FORMATS),
     _Advice(
         r"draws random numbers|calls `(rand\w*|shuffle|choice|sample|uniform|gauss|normal)`",
         "",
