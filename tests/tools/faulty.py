@@ -209,14 +209,14 @@ class FlattensCured(Base):
         p.sub_(p.grad * overlap.sigmoid(), alpha=group["lr"])
 
 
-class ItemOfParameter(Base):
+class ListOfValues(Base):
     def update(self, p, state, group):
-        p.sub_(p.grad, alpha=group["lr"] * p.norm().item())  # fault
+        p.sub_(p.grad, alpha=group["lr"] * sum(p.flatten().tolist()))  # fault
 
 
-class ItemOfParameterCured(Base):
+class ListOfValuesCured(Base):
     def update(self, p, state, group):
-        p.sub_(p.grad * p.norm(), alpha=group["lr"])
+        p.sub_(p.grad * p.sum(), alpha=group["lr"])
 
 
 class CountsInTheLoop(Base):
@@ -264,9 +264,11 @@ class PrintsNowAndThen(Base):
         p.sub_(p.grad, alpha=group["lr"])
 
 
-class ReadsValuesLater(Base):
+class ReadsTheClockLater(Base):
     def update(self, p, state, group):
-        p.sub_(p.grad, alpha=group["lr"] if state["step"] < 20 else p.norm().item())  # fault
+        if state["step"] >= 20:
+            state["time"] = time.time()
+        p.sub_(p.grad, alpha=group["lr"])
 
 
 class CallsStockStep(torch.optim.Adam):

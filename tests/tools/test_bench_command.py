@@ -40,10 +40,10 @@ def test_every_default_path_is_timed_against_its_counterpart(capsys, monkeypatch
     assert "worst cells" in table and "GB/s" not in table
 
 
-def test_a_class_that_needs_train_and_a_name_that_must_not_be_folded(capsys, monkeypatch):
+def test_a_class_that_needs_train_and_runs_as_written_is_timed_under_its_whole_name(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
-    (result,), table = bench(capsys, "faulty:NeedsTrain --params tiny --paths torch-for-loop")
-    assert "torch-for-loop" in result["seconds"] and not result["failures"]
+    (result,), table = bench(capsys, "faulty:NeedsTrain --params rl --paths compile torch-for-loop")
+    assert {"compile", "torch-for-loop"} <= set(result["seconds"]) and "runs as written" in table
     assert Cell(**result["cell"]).title in table
 
 

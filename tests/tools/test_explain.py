@@ -40,13 +40,12 @@ FOR_DYNAMO = {
 }
 # These keep `compile` from replaying a trace, or leave an op to torch.
 FOR_COMPILE = {
-    "TensorInBranch": "torch.where(",
     "Prints": "register_step_post_hook",
     "NumPyOnTensors": "torch.sign(",
     "MaskedShape": "torch.where(",
     "ReplacesData": "p.copy_(",
     "Flattens": ").sum()",
-    "ItemOfParameter": "p.sub_(",
+    "ListOfValues": "p.sub_(",
     "CountsInTheLoop": None,
     "DrawsNoise": "register_step_pre_hook",
 }
@@ -137,7 +136,9 @@ def test_it_finds_each_break_of_one_loop():
 def test_the_example_of_the_manual(tmp_path, monkeypatch):
     """The patch in docs/debugging.md, applied to timm's own file."""
     module = pytest.importorskip("timm.optim.nvnovograd")
-    (found,) = oc.explain(module.NvNovoGrad(make_params())).breaks
+    report = oc.explain(oc.compile(module.NvNovoGrad(make_params()), backend="cpp"), steps=2)
+    (found,) = report.breaks
+    assert report.kernels and untimed_faults(report) == ["break"] and "eagerly" not in report.verdict
     manual = (Path(__file__).parents[2] / "docs/debugging.md").read_text(encoding="utf-8")
     patch = re.search(r"```diff\n(.*?)```", manual, re.DOTALL)[1].splitlines()
     old, new = ("".join(f"{' ' * 16}{line[1:]}\n" for line in patch if line[0] == sign) for sign in "-+")

@@ -115,7 +115,7 @@ def test_a_fallback_late_in_the_real_run_is_a_fault(late_change, run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "call", "step", "cause"),
     [
-        ("ReadsValuesLater", "optimizer.step()", 20, "it reads a tensor's value"),
+        ("ReadsTheClockLater", "optimizer.step()", 20, "it calls `time`"),
         (
             "Plain",
             "with torch.overrides.BaseTorchFunctionMode(): optimizer.step()",

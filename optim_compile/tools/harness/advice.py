@@ -138,7 +138,7 @@ _RECOMPILES = [
 _REFUSALS = [
     _Advice("reads a tensor's (value|memory)", _NUMPY, *_NUMPY_ON_TENSORS),
     _Advice("reads a tensor's value", *_BRANCH),
-    _Advice("reads a tensor's value", "", *_TO_PYTHON),
+    _Advice("reads a tensor's (value|memory with `tolist`)", "", *_TO_PYTHON),
     _Advice(r"`(index|nonzero|masked_select|unique\w*)` does depends on", "", *_DATA_DEPENDENT_SHAPE),
     _Advice(
         "sets `data`",

@@ -84,14 +84,10 @@ class Watch:
         sighting = self._sightings.setdefault(cause, _Sighting(step, is_vague=positions is None))
         params = params_of(owner)
         if positions is None:
-            # Some steps drop their gradients.
-            positions = [at for at, param in enumerate(params) if param.grad is not None] or range(
-                len(params)
-            )
+            stepped = [at for at, param in enumerate(params) if param.grad is not None]
+            positions = stepped or range(len(params))  # Some steps drop their gradients.
         # A wrapper may list an inner optimizer's parameters in another order, or not at all.
-        names = dict(zip(params, names_of(owner))) | dict(
-            zip(params_of(self._optimizer), names_of(self._optimizer))
-        )
+        names = {p: name for x in (owner, self._optimizer) for p, name in zip(params_of(x), names_of(x))}
         sighting.names.update({names[params[at]]: None for at in sorted(positions)})
 
     def _note_fallbacks(self, step: int, stepper: Stepper) -> None:

@@ -9,8 +9,10 @@ import torch
 from torch.optim import Optimizer
 
 from optim_compile.errors import KernelUnavailable, first_line
+from optim_compile.frontend.optimizer import stepper_of
+from optim_compile.recording.traced_stepper import TracedStepper
 
-from ..harness.trial import recording_fallbacks
+from ..harness.trial import innermost_steppers, recording_fallbacks
 from .algorithms import Algorithm
 from .cells import FLOOR, KERNEL_PATHS, PATHS, Cell
 from .floor import copy_bandwidth, floor_of, traffic_of
@@ -18,7 +20,7 @@ from .results import CellResult, Run
 from .timing import BLOCK_SECONDS, Timer, block_timer, interleaved_medians, seconds_of
 from .workloads import ChangingWorkload, workload_of
 
-_WARM_STEPS, _WARM_STEPS_IF_TRACED = 3, 8  # A traced step takes a few graphs to settle.
+_WARM_STEPS, _WARM_STEPS_IF_TRACED = 3, 12  # Work at every tenth step needs a trace of its own.
 # These compile again for new shapes, gradients or optimizers, so no warming keeps that out of the time.
 _RECOMPILING_PATHS = ("torch-compiled", "heavyball")
 
@@ -34,6 +36,14 @@ def new_run(device: torch.device) -> Run:
     if device.type == "cpu":
         return Run(str(torch.__version__), _processor())
     return Run(str(torch.__version__), torch.cuda.get_device_name(device), copy_bandwidth(device))
+
+
+def _chose_no_kernel(optimizer: Optimizer) -> bool:
+    accounts = [
+        stepper.tracer.account if isinstance(stepper, TracedStepper) else None
+        for stepper in innermost_steppers(stepper_of(optimizer))
+    ]
+    return bool(accounts) and all(x and x.would_lose and not x.refusal for x in accounts)
 
 
 class CellBenchmark:
@@ -89,8 +99,10 @@ class CellBenchmark:
             build, _WARM_STEPS if self._algorithm.ours else _WARM_STEPS_IF_TRACED
         )
         if path in KERNEL_PATHS and not trial.count_launches().kernels:
-            self._result.failures[path] = "it ran no kernel"
-            return None
+            if not _chose_no_kernel(trial.optimizer):
+                self._result.failures[path] = "it ran no kernel"
+                return None
+            self._note(f"{self._result.label(path)} runs as written, since kernels would be slower")
         self._timers[path] = timer
         return trial.optimizer
 
