@@ -8,17 +8,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .fusion.effects import Effect
+from .fusion.forms import NumberSlot
 from .fusion.layout import Layout
 from .fusion.planning import KernelStage, Plan
 
-EAGER_OP, ALLOCATION = 4.0, 3.0
+_EAGER_OP, _NEW_TENSOR, ALLOCATION = 3.2, 1.5, 3.0
 # Eager is taken to find its tensors in cache, so that the gain is not overestimated.
 _BYTES_PER_MICROSECOND = {"cpu": 40_000, "cuda": 2_000_000}
 # On smaller tensors, holding an op back costs more than it can save.
 LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
 
-# A replay's fixed cost is about that of torch's wrapper around `step`, which compiling saves.
-_REPLAY, _KIND, _MEMBER, _LINE, _LAUNCH = -6.0, 6.0, 0.5, 0.03, 14.0
+# A replay's fixed cost is given less that of torch's wrapper around `step`, which compiling saves.
+_REPLAY, _KIND, _MEMBER, _LINE, LAUNCH, TORCH_RUN = 6.0, 6.0, 0.3, 0.03, 15.0, 12.0
+PROBE, PROBED_MEMBER = 30.0, 4.5
 _SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 6.0, 2.0, 35.0, 30.0, 70.0, 60.0
 
 
@@ -32,12 +34,19 @@ def eager_traffic(effect: Effect) -> float:
     return 0.0 if is_view else traffic((*effect.form.layouts, *(result.layout for result in effect.results)))
 
 
+def eager_call(effect: Effect) -> float:
+    """Torch makes a tensor for each result, and one for a number that is an operand."""
+    operands = effect.call.args if effect.call else ()
+    made = sum(not x.is_source for x in effect.results) + sum(isinstance(x, NumberSlot) for x in operands)
+    return _EAGER_OP + _NEW_TENSOR * made
+
+
 def eager_time(effect: Effect) -> float:
-    return EAGER_OP + eager_traffic(effect)
+    return eager_call(effect) + eager_traffic(effect)
 
 
-def replay_overhead(lines: int, kinds: int, members: int, launches: int) -> float:
-    return _REPLAY + _LINE * lines + _KIND * kinds + _MEMBER * members + _LAUNCH * launches
+def replay_overhead(lines: int, kinds: int, members: int) -> float:
+    return _REPLAY + _LINE * lines + _KIND * kinds + _MEMBER * members
 
 
 @dataclass

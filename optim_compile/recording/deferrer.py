@@ -21,6 +21,7 @@ class Deferrer:
     def __init__(self, name: str, backend: str | None, is_forced: bool) -> None:
         self._name, self._plans, self._is_forced = name, Plans(backend), is_forced
         self._losses, self._has_given_address = 0, False
+        self.steps = self.launches = 0
         self.rest = 0  # It will decline this many steps without a look.
 
     @property
@@ -47,6 +48,7 @@ class Deferrer:
 
     def run(self, deferral: Deferral, step: Callable[[], Any]) -> Any:
         result = deferral.run(step)
+        self.steps, self.launches = self.steps + 1, self.launches + deferral.tally.launches
         self._has_given_address = deferral.has_given_address
         self._losses = 0 if self._is_forced or deferral.tally.pays else self._losses + 1
         if self._losses >= _MOST_LOSSES:

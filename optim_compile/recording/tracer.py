@@ -123,6 +123,8 @@ class Tracer:
         backend, params = self._settings.backend, call.params
         if obstacle := self._deferrer.obstacle:
             self._report("the step", obstacle)
+        if self._deferrer.steps >= _STEPS_BEFORE_WARNING and not (self._deferrer.launches or self.traces):
+            self._report("the step", Cause("none of its ops is one that a kernel can take"))
         for param in params:
             if param.grad is not None and (reason := row_obstacle([param, param.grad], backend)):
                 self._report("part of the step", Cause(reason))

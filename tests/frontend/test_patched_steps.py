@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import Pair, make_params, params_of, run_python, set_grads, step_checked
+from support import Pair, assert_same, make_params, params_of, run_python, set_grads, step_checked
 from test_traced_steps import Loop
 
 import optim_compile as oc
@@ -127,7 +127,7 @@ def test_one_stock_step_in_place_of_another():
 
 def test_a_patch_on_a_class_without_a_rule():
     param = torch.nn.Parameter(torch.zeros(2))
-    optimizer = oc.compile(Loop([param], lambda p, *_: p.sub_(p.grad)))
+    optimizer = oc.compile(Loop([param], lambda p, *_: p.sub_(p.grad)), backend="cpp")
     param.grad = torch.ones(2)
     step_checked(optimizer, "compiled")
     with patch.object(Loop, "step", lambda self: param.data.fill_(7)):
@@ -154,15 +154,21 @@ def test_a_patch_after_torch_compile(graphs):
         compiled(optimizer)
 
 
-def test_strict_and_narrow_state_refuse_a_patch():
-    for options, error in [
-        ({"strict": True}, oc.FallbackError),
-        ({"state_dtype": torch.bfloat16}, ValueError),
-    ]:
-        optimizer = oc.compile(torch.optim.AdamW(make_params()), **options)
+def test_narrow_state_refuses_a_patch():
+    optimizer = oc.compile(torch.optim.AdamW(make_params()), state_dtype=torch.bfloat16)
+    set_grads(params_of(optimizer), 0)
+    with patched("step"), pytest.raises(ValueError, match="state_dtype"):
+        optimizer.step()
+
+
+def test_under_strict_a_patched_step_runs_in_kernels():
+    eager, ours = torch.optim.AdamW(make_params()), oc.compile(torch.optim.AdamW(make_params()), strict=True)
+    for optimizer in (eager, ours):
         set_grads(params_of(optimizer), 0)
-        with patched("step"), pytest.raises(error):
-            optimizer.step()
+    with patched("step"):
+        eager.step()
+        step_checked(ours, "compiled")
+    assert_same(ours, eager)
 
 
 @pytest.mark.slow

@@ -1,11 +1,14 @@
 """`compile` on optimizers that have no rule: the result is eager's, whatever the step does."""
 
 import copy
+import gc
 import math
 import pickle
 import random
 import warnings
+import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import numpy
 import pytest
@@ -14,7 +17,13 @@ from support import assert_same, changes_nothing, device_of, every_backend, make
 from torch.nn import Parameter
 
 import optim_compile as oc
+from optim_compile.recording.account import Route
+from optim_compile.recording.replay import replayer, sharing
+from optim_compile.recording.replay.interpreter import Interpreter
 from optim_compile.tools.harness.launches import count_launches
+
+# A named back end makes kernels run even on tensors that are too small for them to pay.
+BACKENDS = {"compiled": "cpp", "triton": "triton", "gpu": "triton", "default": None}
 
 
 class Loop(torch.optim.Optimizer):
@@ -159,12 +168,16 @@ def clips_globally(p, state, group, position):
     p.sub_(p.grad / group["norm"], alpha=group["lr"])
 
 
+def route_of(optimizer):
+    return optimizer._stepper.tracer.account.route
+
+
 def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **tolerances):
     """Returns the compiled optimizer, the launches of its last step, and its fallback warnings."""
     eager, ours = (make(params(device=device_of(path))) for _ in range(2))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", oc.FallbackWarning)
-        assert oc.compile(ours, backend="triton" if path == "triton" else None) is ours
+        assert oc.compile(ours, backend=BACKENDS[path]) is ours
         schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(side, 20) for side in (eager, ours)]
         for seed in range(steps):
             for optimizer, scheduler in zip((eager, ours), schedulers):
@@ -202,31 +215,81 @@ def train_both(make, path="compiled", steps=9, params=make_params, edit=None, **
 def test_an_elementwise_loop_becomes_one_kernel(update, path):
     ours, launches, caught = train_both(lambda params: Loop(params, update), path)
     assert (launches.total, caught) == (2 if update is tensor_counter and path != "compiled" else 1, [])
-    assert launches.kernels == launches.total and ours._stepper.tracer.graphs <= 4
+    assert launches.kernels == launches.total and route_of(ours) is Route.REPLAYED
+    assert ours._stepper.tracer.traces <= 3
 
 
 @pytest.mark.parametrize(
-    ("update", "reason"),
-    [
-        (noisy, "`randn_like` is not elementwise"),
-        (branches_on_a_value, "Dynamo cannot trace it at " + __file__),
-        (numpy_random, "Dynamo cannot trace it"),
-        (replaces_data, "runs eagerly"),
-        (writes_through_a_view, "`view` is not elementwise"),
-        (reads_its_neighbour, "its result serves other tensors"),
-        (bakes_in_the_step, "runs eagerly"),
-        (divides_by_zero_once, "runs eagerly"),
-    ],
+    "update", [reads_a_norm, branches_on_a_value, writes_through_a_view, divides_by_zero_once]
 )
-def test_anything_else_is_eager_with_one_warning(update, reason):
-    _, launches, caught = train_both(lambda params: Loop(params, update), steps=12)
-    assert launches.kernels == 0
-    assert len(caught) == 1 and reason in caught[0]
+def test_a_trace_can_read_values_and_take_views(update):
+    ours, launches, caught = train_both(lambda params: Loop(params, update))
+    assert (route_of(ours), caught) == (Route.REPLAYED, []) and launches.kernels > 0
+
+
+def indexes_by_step(p, state, group, position):
+    p.mul_(0.9).sub_(p.grad, alpha=sum(0.01 for _ in range(group["step"])))
+
+
+REFUSED = {
+    noisy: "`randn_like` draws random numbers",
+    python_random: "it calls `random`",
+    numpy_random: "it calls",
+    replaces_data: "it sets `data`",
+    reads_its_neighbour: "it picks an object",
+    bakes_in_the_step: "at nearly every step",
+    indexes_by_step: "at nearly every step",
+}
+
+
+@pytest.mark.parametrize("update", REFUSED)
+def test_what_no_trace_can_stand_in_for_is_deferred(update):
+    ours, launches, caught = train_both(lambda params: Loop(params, update), steps=16)
+    assert (route_of(ours), caught) == (Route.DEFERRED, []) and launches.kernels > 0
+    assert REFUSED[update] in ours._stepper.tracer.account.refusal.reason
+
+
+@pytest.mark.parametrize("update", [noisy, python_random])
+def test_on_small_tensors_that_runs_as_written_with_one_warning(update):
+    ours, launches, caught = train_both(lambda params: Loop(params, update), "default", steps=40)
+    assert (route_of(ours), launches.kernels) == (Route.AS_WRITTEN, 0)
+    assert len(caught) == 1 and REFUSED[update] in caught[0] and __file__ in caught[0]
+
+
+def test_on_large_tensors_it_is_deferred_by_default():
+    def update(p, state, group, position):
+        adam(p, state, group | {"lr": random.random() / 10}, position)
+
+    def params(device):
+        return make_params([(1 << 22,), (3,)])
+
+    ours, launches, caught = train_both(lambda params: Loop(params, update), "default", 4, params)
+    assert (route_of(ours), launches.kernels, caught) == (Route.DEFERRED, 1, [])
+
+
+def test_a_step_that_kernels_would_slow_runs_as_written_until_it_has_grown():
+    def params(device):
+        return make_params([(3,)] * 40)
+
+    def only_one_at_first(params, seed):
+        for param in params[1:] if seed < 6 else ():
+            param.grad = None
+
+    for steps, route in ((6, Route.AS_WRITTEN), (12, Route.REPLAYED)):
+        ours, launches, caught = train_both(
+            lambda params: Loop(params, through_data), "default", steps, params, only_one_at_first
+        )
+        assert (route_of(ours), launches.kernels, caught) == (route, route is Route.REPLAYED, [])
+        assert ours._stepper.tracer.account.would_lose == (route is Route.AS_WRITTEN)
+
+
+# The one mean is that of a single number.
+LEFT_TO_TORCH = {trust_ratio: set(), factored: {"aten::mean"}, clips_globally: {"aten::stack", "aten::norm"}}
 
 
 @pytest.mark.one_in(2)
 @every_backend
-@pytest.mark.parametrize("update", [trust_ratio, factored, clips_globally])
+@pytest.mark.parametrize("update", LEFT_TO_TORCH)
 def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
     counts = []
     for repeats in (1, 2):
@@ -236,39 +299,101 @@ def test_reductions_become_stages_whose_launches_do_not_grow(update, path):
             return make_params(shapes, device=device)
 
         _, launches, caught = train_both(lambda params: Loop(params, update), path, 5, params)
-        assert caught == [] and len(launches.aten) == 2 * (update is clips_globally)
+        assert caught == [] and set(launches.aten) <= LEFT_TO_TORCH[update]
         counts.append(launches.kernels)
     assert counts[0] == counts[1] > 0
 
 
-def test_a_long_state_is_looked_up_by_index(monkeypatch):
-    monkeypatch.setattr("optim_compile.recording.tracer._LONG_STATE", 0)
-    walks, walk = [], torch._dynamo.utils.dict_keys_getitem
-    monkeypatch.setattr(
-        torch._dynamo.utils, "dict_keys_getitem", lambda *args: walks.append(1) or walk(*args)
-    )
-    ours, launches, _ = train_both(lambda params: Loop(params, rebinds_state))
-    walks.clear()
-    ours.step()
-    assert launches.kernels == 1 and walks == []
+def many(device, count=24):
+    return make_params([(3 + at % 4, 2) for at in range(count)])
 
 
-def test_a_number_read_from_a_tensor_reaches_the_kernel():
-    assert train_both(lambda params: Loop(params, reads_a_norm))[1].kernels == 2
+def stays_replayed(make, steps=12, params=many, edit=None, most_traces=3):
+    ours, launches, caught = train_both(make, "default", steps, params, edit)
+    assert (route_of(ours), caught) == (Route.REPLAYED, []) and launches.kernels > 0
+    assert ours._stepper.tracer.traces <= most_traces
+    return launches
 
 
-def test_pythons_random_numbers_are_drawn_as_in_eager():
-    _, launches, caught = train_both(lambda params: Loop(params, python_random))
-    assert (launches.kernels, len(caught)) in [(1, 0), (0, 1)]  # older Dynamos recompile for each draw
+def test_a_numpy_learning_rate_stays_replayed():
+    def make(params):
+        optimizer = Loop(params)
+        optimizer.param_groups[0]["lr"] = numpy.float64(0.1)
+        return optimizer
+
+    assert stays_replayed(make).total == 1
 
 
-def test_a_step_that_keeps_recompiling_settles_on_eager():
-    def indexes_by_step(p, state, group, position):
-        p.sub_(p.grad, alpha=[0.1 / (index + 1) for index in range(40)][group["step"]])
+def test_another_subset_of_gradients_at_each_step_stays_replayed():
+    def drop_some(params, seed):
+        for param in params:
+            param.grad = param.grad if random.random() < 0.5 else None
 
-    ours, launches, caught = train_both(lambda params: Loop(params, indexes_by_step), steps=14)
-    assert launches.kernels == 0 and ours._stepper.tracer.graphs == 8
-    assert len(caught) == 1 and "keeps recompiling" in caught[0]
+    assert stays_replayed(Loop, 30, edit=drop_some, most_traces=5).total == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_item_on_a_counter_stays_replayed(dtype):
+    def update(p, state, group, position):
+        if not state:
+            state["step"] = torch.tensor(0, dtype=dtype)
+        state["step"] += 1
+        p.mul_(0.99).sub_(p.grad, alpha=group["lr"] / math.sqrt(state["step"].item()))
+
+    assert stays_replayed(lambda params: Loop(params, update)).kernels == 1
+
+
+def test_an_optimizer_for_each_parameter_shares_traces_and_stays_replayed(monkeypatch):
+    traced, trace_step = [], replayer.trace_step
+    monkeypatch.setattr(replayer, "trace_step", lambda *args: traced.append(1) or trace_step(*args))
+    monkeypatch.setattr(sharing, "_shared", {})
+    for _ in range(6):
+        stays_replayed(Loop, 4, lambda device: make_params([(32, 32)]))
+    assert len(traced) == 2
+
+
+def test_the_work_of_tracing_does_not_grow_with_the_model(monkeypatch):
+    counted = []
+    monkeypatch.setattr(Interpreter, "count_instruction", lambda self: counted.append(1))
+    monkeypatch.setattr(sharing, "_shared", {})
+    counts = []
+    for count in (24, 240):
+        stays_replayed(Loop, 3, partial(many, count=count))
+        counts.append(len(counted))
+    assert counts[1] == 2 * counts[0] > 0
+
+
+@pytest.mark.parametrize("update", [adam, python_random])
+def test_dropping_an_optimizer_frees_its_state_at_once(update):
+    optimizer = oc.compile(Loop(make_params(), update), backend="cpp")
+    set_grads(params_of(optimizer), 0)
+    for _ in range(3):
+        optimizer.step()
+    gc.collect()
+    gc.disable()
+    try:
+        gone = [weakref.ref(x) for x in (optimizer, *params_of(optimizer))]
+        del optimizer
+        assert [reference() for reference in gone] == [None] * len(gone)
+    finally:
+        gc.enable()
+
+
+def orthogonalised(p, state, group, position):
+    """Muon for matrices and Adam for the rest, in one class."""
+    if p.dim() != 2:
+        return adam(p, state, group, position)
+    x = p.grad.lerp(state.setdefault("m", torch.zeros_like(p)).lerp_(p.grad, 0.1), 0.9)
+    x = x / (x.norm() + 1e-7)
+    for _ in range(2):
+        x = 1.5 * x - 0.5 * (x @ x.mT @ x)
+    p.mul_(0.99).sub_(x, alpha=group["lr"])
+
+
+def test_matrix_products_stay_torchs_and_the_rest_is_fused():
+    ours, launches, caught = train_both(lambda params: Loop(params, orthogonalised))
+    assert (route_of(ours), caught) == (Route.REPLAYED, [])
+    assert set(launches.aten) == {"aten::matmul"} and launches.kernels == 4
 
 
 class Clipped(torch.optim.Optimizer):
@@ -297,8 +422,8 @@ def test_foreach_ops_after_a_sum_over_all_parameters(path):
 
 
 def test_a_scalar_tensor_that_changes_after_its_use():
-    _, _, caught = train_both(lambda params: Clipped(params, rescale_after=True))
-    assert len(caught) == 1
+    _, launches, caught = train_both(lambda params: Clipped(params, rescale_after=True))
+    assert launches.kernels > 0 and caught == []
 
 
 def kahan(p, state, group, position):
@@ -352,8 +477,10 @@ def test_a_gradient_that_comes_to_alias_a_parameter():
         if seed == 5:
             params[1].grad = params[0].detach().flatten()[:7]
 
-    _, launches, caught = train_both(Loop, edit=alias)
-    assert launches.total == 1 and len(caught) == 1 and "share memory" in caught[0]
+    ours, _, caught = train_both(Loop, steps=6, edit=alias)
+    assert (route_of(ours), caught) == (Route.DEFERRED, [])
+    assert "share memory" in ours._stepper.tracer.account.refusal.reason
+    assert train_both(Loop, edit=alias)[1].total == 1
 
 
 @pytest.mark.parametrize(("update", "is_bumped"), [(adam, True), (through_data, False)])
@@ -404,18 +531,27 @@ def test_a_closure_that_is_called_many_times():
 
         return [optimizer.step(closure).item() for _ in range(3)]
 
-    with pytest.warns(oc.FallbackWarning, match="closure"):
+    with pytest.warns(oc.FallbackWarning, match="the step runs eagerly"):
         assert minimise(oc.compile) == minimise(lambda optimizer: optimizer)
 
 
-@pytest.mark.parametrize("update", [noisy, branches_on_a_value])
+@pytest.mark.parametrize("update", [through_data, python_random])
 def test_strict_changes_nothing(update):
-    optimizer = oc.compile(Loop(make_params(), update), strict=True)
+    optimizer = oc.compile(Loop(make_params() + make_params([(3,)], torch.complex64), update), strict=True)
     set_grads(params_of(optimizer), 0)
     for _ in range(2):
         with changes_nothing(optimizer), pytest.raises(oc.FallbackError):
             optimizer.step()
     assert "step" not in optimizer.param_groups[0]
+
+
+def test_strict_ends_a_step_that_no_kernel_can_help():
+    optimizer = oc.compile(Loop(make_params(), lambda p, *_: p.normal_()), strict=True)
+    set_grads(params_of(optimizer), 0)
+    for _ in range(3):
+        optimizer.step()
+    with changes_nothing(optimizer), pytest.raises(oc.FallbackError, match="none of its ops"):
+        optimizer.step()
 
 
 def test_an_error_in_the_step_is_the_users_own_and_not_the_end_of_compiling():
@@ -424,7 +560,7 @@ def test_an_error_in_the_step_is_the_users_own_and_not_the_end_of_compiling():
             raise ValueError("dense only")
         p.sub_(p.grad)
 
-    optimizer = oc.compile(Loop(make_params([(3,)]), refuses_sparse))
+    optimizer = oc.compile(Loop(make_params([(3,)]), refuses_sparse), backend="cpp")
     params_of(optimizer)[0].grad = torch.ones(3).to_sparse()
     with pytest.raises(ValueError, match="dense only"):
         optimizer.step()

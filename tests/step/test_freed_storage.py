@@ -27,7 +27,7 @@ BUILDS = {
     "muon in groups": lambda params: oc.compile(torch.optim.Muon(in_groups(params))),
     "muon with options": lambda params: oc.Muon(params, fused=True, max_grad_norm=1.0, ema_decay=0.9),
     "lbfgs": lambda params: oc.compile(torch.optim.LBFGS(params, max_iter=2)),
-    "traced": lambda params: oc.compile(Loop(params, clipped)),
+    "traced": lambda params: oc.compile(Loop(params, clipped), backend="cpp"),
     "traced with options": lambda params: oc.compile(Loop(params), max_grad_norm=1.0, ema_decay=0.9),
 }
 

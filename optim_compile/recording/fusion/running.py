@@ -57,7 +57,9 @@ def _call_torch(op: Op, plan: Plan, batch: Batch) -> None:
         columns[at] = [tensor.data for tensor in columns[at]]
     columns += [[batch.numbers[row][at] for row in batch.rows] for at in op.numbers]
     returned = list(map(op.effect.caller, *columns or [batch.rows]))
-    for cell, tensors in zip(op.results, [returned] if op.effect.container is None else zip(*returned)):
+    for cell, tensors in zip(
+        op.results, [returned] if op.effect.container is None else zip(*filter(None, returned))
+    ):
         if cell in op.made:
             if (given := batch.columns[cell.index]) is None:
                 batch.columns[cell.index] = list(tensors)

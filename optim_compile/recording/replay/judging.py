@@ -16,25 +16,28 @@ from .trace import Attempt
 from .values import Scope
 
 
-def _times(kind: Scope, ops: list[Op], attempt: Attempt) -> tuple[float, float, int]:
-    """In eager, and with each run of fusable ops as one launch. It also returns the number of those runs."""
+def _times(kind: Scope, ops: list[Op], attempt: Attempt) -> tuple[float, float]:
+    """In eager, and with each run of fusable ops as one launch."""
     members = attempt.members[kind.number] if kind.group else [()]
     model = kind.inputs[0].cell.layout.size if kind.tape.model else 0
     scale = sum(record[2].numel() for record in members) / model if model else len(members)
-    eager, compiled, runs = 0.0, 0.0, 0
+    eager = compiled = 0.0
     for is_fused, own in groupby(ops, key=lambda op: bool(kind.group) and obstacle_of(op, kind.tape) is None):
         run = list(own)
-        time = sum(costs.EAGER_OP * len(members) + costs.eager_traffic(op.effect) * scale for op in run)
+        time = sum(
+            costs.eager_call(op.effect) * len(members) + costs.eager_traffic(op.effect) * scale for op in run
+        )
         eager += time
-        if is_fused:
-            made = {cell for op in run for cell in op.made}
-            read = {cell for op in run for cell in op.read_by_kernel} - made
-            written = {cell for op in run for cell in op.written} - made
-            time = costs.traffic(cell.layout for cell in (*read, *written)) * scale
-            time += costs.ALLOCATION * len(members) * (run[-1] is not ops[-1])
-            runs += 1
-        compiled += time
-    return eager, compiled, runs
+        if not is_fused:
+            compiled += costs.TORCH_RUN + time
+            continue
+        made = {cell for op in run for cell in op.made}
+        read = {cell for op in run for cell in op.read_by_kernel} - made
+        later = {cell for op in ops[ops.index(run[-1]) + 1 :] for cell in op.operands}
+        written = {cell for op in run for cell in op.written} - made | made & later
+        compiled += costs.LAUNCH + costs.traffic(cell.layout for cell in (*read, *written)) * scale
+        compiled += costs.ALLOCATION * len(members) * len(made & later)
+    return eager, compiled
 
 
 def _by_scope(entries: Sequence[Entry]) -> dict[Scope, list[Op]]:
@@ -48,14 +51,19 @@ def _by_scope(entries: Sequence[Entry]) -> dict[Scope, list[Op]]:
 def would_win(script: Script, as_written: list[Entry], work: list[list[Entry]], attempt: Attempt) -> bool:
     """It is asked before any kernel is built. `work` has the entries of the step itself and of each probe."""
     saved = sum(_times(*pair, attempt)[0] for pair in _by_scope(as_written).items())
-    launches = 0
     for entries in work:
-        for scope, ops in _by_scope(entries).items():
-            _, time, runs = _times(scope, ops, attempt)
-            saved, launches = saved - time, launches + runs
-        launches += sum(isinstance(op, Gather) for _, op in entries)
+        saved -= sum(_times(*pair, attempt)[1] for pair in _by_scope(entries).items())
+        for gather in (op for _, op in entries if isinstance(op, Gather)):
+            terms = sum(
+                len(attempt.members[kind]) for own in gather.stretches for kind, _ in own if kind >= 0
+            )
+            saved -= costs.LAUNCH + costs.ALLOCATION * terms
+    for probe in attempt.trace.probes:
+        saved -= costs.PROBE + (
+            costs.PROBED_MEMBER * len(attempt.members[probe.kind]) if probe.kind >= 0 else 0
+        )
     lines, members = sum(map(len, script.whole.lines.values())), sum(map(len, attempt.members))
-    return saved > costs.replay_overhead(lines, len(script.kinds), members, launches + len(work) - 1)
+    return saved > costs.replay_overhead(lines, len(script.kinds), members)
 
 
 def account_of(attempt: Attempt, script: Script, params: Sequence[Tensor]) -> Account:

@@ -12,6 +12,7 @@ from .trace import Trace
 from .tracing import Settings, StepCall
 
 _MOST_KEYS, _MOST_TRACES = 64, 4
+_PACKAGE = __name__.partition(".")[0]
 _shared: dict[Hashable, list[Trace]] = {}
 
 
@@ -22,7 +23,9 @@ def _key(call: StepCall, settings: Settings) -> Hashable:
 
 def _outlives_optimizers(value: object) -> bool:
     """A function or a class that was defined inside a call may hold the user's tensors."""
-    return not isinstance(value, (FunctionType, type)) or "<locals>" not in value.__qualname__
+    if not isinstance(value, (FunctionType, type)) or "<locals>" not in value.__qualname__:
+        return True
+    return value.__module__.startswith(f"{_PACKAGE}.")
 
 
 def offer(call: StepCall, settings: Settings, trace: Trace) -> None:
