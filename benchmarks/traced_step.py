@@ -1,4 +1,4 @@
-"""Optimizers without a rule, under a schedule: their first steps, their host time, and their step on ResNet-50."""
+"""Optimizers without a rule, under a schedule: first steps, host time, and a step on ResNet-50."""
 
 import argparse
 import gc
