@@ -346,6 +346,11 @@ class NeedsTrain(Plain):
         super().update(p, state, group)
 
 
+class StepsOnlyOne(NeedsTrain):
+    def __init__(self, params):
+        super().__init__(params[-1:])
+
+
 class Wraps(torch.optim.Optimizer):
     """It needs a closure, and its inner optimizers have the parameters in another order."""
 

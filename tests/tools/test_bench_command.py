@@ -42,7 +42,7 @@ def test_every_default_path_is_timed_against_its_counterpart(capsys, monkeypatch
 
 def test_a_class_that_needs_train_and_runs_as_written_is_timed_under_its_whole_name(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
-    (result,), table = bench(capsys, "faulty:NeedsTrain --params rl --paths compile torch-for-loop")
+    (result,), table = bench(capsys, "faulty:StepsOnlyOne --params rl --paths compile torch-for-loop")
     assert {"compile", "torch-for-loop"} <= set(result["seconds"]) and "runs as written" in table
     assert Cell(**result["cell"]).title in table
 
