@@ -38,7 +38,7 @@ def locate(source: Source, backend_name: str) -> tuple[Path, cache.Manifest]:
     return cache.fetch(hashlib.sha256(repr(shaped_by).encode()).hexdigest()[:32] + backend.SUFFIX, build)
 
 
-_NO_KERNEL = "the update cannot become a kernel"
+NO_KERNEL = "the update cannot become a kernel"
 _loaded: dict[tuple[Source, str, torch.device], Kernel | str] = {}
 
 
@@ -65,7 +65,7 @@ def _load(source: Source, backend_name: str, device: torch.device) -> Kernel | s
         artifact, manifest = locate(source, backend_name)
         return Kernel(manifest, BACKENDS[backend_name].load(artifact, manifest, device), backend_name, source)
     except LoweringError as error:
-        return f"{_NO_KERNEL}: {error}"
+        return f"{NO_KERNEL}: {error}"
     except (KernelUnavailable, OSError) as error:
         return str(error)
 
@@ -88,9 +88,7 @@ def load_traced_kernel(source: Source, backend_name: str, device: torch.device) 
         with _turn():
             program, again = source.lower(), source.lower()
     except LoweringError as error:
-        return f"{_NO_KERNEL}: {error}"
+        return f"{NO_KERNEL}: {error}"
     if program.digest != again.digest:
-        return (
-            f"{_NO_KERNEL}: it computes something else at each call, as if it read a clock or counted calls"
-        )
+        return f"{NO_KERNEL}: it computes something else at each call, as if it read a clock or counted calls"
     return load_kernel(_Traced(source.title, program.digest, program), backend_name, device)

@@ -1,14 +1,19 @@
 """A run of ops with its tensors and numbers taken out. Runs with equal bodies share a kernel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
+from optim_compile.lowerings.cpp import ops as cpp_ops
 from optim_compile.lowerings.ir.program import Domain, Input, Kind, LoweringError, Program
+from optim_compile.lowerings.triton import ops as triton_ops
 from optim_compile.polyfills.mode import PolyfillMode
+from optim_compile.runtime.eligibility import REAL_DTYPES
 
 from . import elementwise, reducing
 from .forms import NumberSlot, TensorSlot
@@ -16,6 +21,7 @@ from .fused import Fused
 from .tape import Cell, Op
 
 _FUNCTIONS = elementwise.FUNCTIONS | reducing.FUNCTIONS
+_PRINTED_BY = {"cpp": cpp_ops.assignments, "triton": triton_ops.assignments}
 _KINDS = {
     Domain.TENSOR: Kind.COUNTER,
     Domain.ROW: Kind.ROWS,
@@ -86,15 +92,28 @@ class Body:
             raise LoweringError(f"it calls an op in a form that is not known here: {error}") from error
 
 
+@lru_cache(maxsize=4096)
+def lowering_obstacle(body: Body, backend: str) -> str | None:
+    """Why the back end cannot spell it. This traces the body, and builds nothing."""
+    from optim_compile.adapters.dynamo import compile_lock
+
+    try:
+        with compile_lock:
+            program = body.lower()
+        _PRINTED_BY[backend](program, program.live, lambda value: "")
+    except LoweringError as error:
+        return str(error)
+    return None
+
+
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     """After every op, as in eager: Kahan summation, for one, depends on it."""
     return value.to(dtype).float() if dtype.itemsize == 2 else value.to(dtype)
 
 
 class _Encoder:
-    def __init__(self, fused: Fused) -> None:
-        self.fused, self.numbers = fused, [number for op in fused.ops for number in op.numbers]
-        inputs = (*fused.operands, *self.numbers, *fused.borrowed)
+    def __init__(self, fused: Fused, inputs: Iterable[object]) -> None:
+        self.fused = fused
         self.registers: dict[object, Register] = {item: Register(at) for at, item in enumerate(inputs)}
         self.instructions: list[Instruction] = []
         self.labels: list[str | None] = []
@@ -142,10 +161,28 @@ class _Encoder:
 
 def body_of(fused: Fused) -> tuple[Body, list[int]]:
     """Its scalar inputs are the numbers at the places that this returns, and then the borrowed cells."""
-    encoder = _Encoder(fused)
+    numbers = [number for op in fused.ops for number in op.numbers]
+    encoder = _Encoder(fused, (*fused.operands, *numbers, *fused.borrowed))
     for op in fused.ops:
         encoder.add(op)
     inputs = [Input("tensor", _KINDS[fused.domain_of(cell)], cell.layout.dtype) for cell in fused.operands]
-    inputs += [Input("scalar", Kind.SCALAR)] * (len(encoder.numbers) + len(fused.borrowed))
+    inputs += [Input("scalar", Kind.SCALAR)] * (len(numbers) + len(fused.borrowed))
     body = Body(tuple(inputs), tuple(encoder.instructions), tuple(encoder.labels), len(fused.ops))
-    return body, encoder.numbers
+    return body, numbers
+
+
+def trial_of(op: Op, fused: Fused) -> Body:
+    """A body with this one op of the run, to find out whether a back end can lower it."""
+    cells = list(dict.fromkeys(op.read_by_kernel))
+    encoder, inputs = _Encoder(fused, ("result", *cells, *op.numbers)), [Input("result", Kind.ELEMENTS)]
+    for cell in cells:
+        dtype, domain = cell.layout.dtype, fused.domain_of(cell)
+        kind = _KINDS.get(domain, Kind.ROWS)
+        inputs.append(Input("tensor", kind, dtype if dtype in REAL_DTYPES else torch.float32))
+        if dtype == torch.bool:
+            encoder.registers[cell] = encoder.converted("same", encoder.register(cell), dtype)
+    inputs += [Input("scalar", Kind.SCALAR)] * len(op.numbers)
+    encoder.add(op)
+    result = encoder.register(op.results[0])
+    encoder.emit(Instruction("same", (result,), (), Register(0), torch.float64, Domain.ELEMENT))
+    return Body(tuple(inputs), tuple(encoder.instructions), tuple(encoder.labels), 1)

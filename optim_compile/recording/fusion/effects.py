@@ -28,7 +28,7 @@ _SAFE_OP_NAMES = """
     _foreach_mul squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty
 """
 _SAFE_OPS = elementwise.NAMES.union(_SAFE_OP_NAMES.split())
-_INTEGER_DIVISIONS = ("div", "remainder", "fmod", "floor_divide")
+_FAIL_ON_INTEGERS = ("div", "remainder", "fmod", "floor_divide", "pow")  # Some operands make these raise.
 # Torch reads a 0-d tensor that is given for a scale or a bound. A kernel takes it as an operand.
 _TAKE_TENSOR_AS_NUMBER = ("add", "sub", "addcmul", "addcdiv", "clamp", "clip", "fill", "full_like")
 _SCALAR_MATHS = ("sin", "cos", "erf", "atan2")
@@ -64,9 +64,20 @@ class Effect:
         return self.call is not None and self.call.name in reducing.FUNCTIONS
 
     @cached_property
+    def returns_first_operand(self) -> bool:
+        """Whether it does nothing else, as `float()` does for a tensor that has that dtype."""
+        is_alone = self.container is None and not self.written
+        return is_alone and self.results[0].is_source and self.results[0].source == 0
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """This is the shape over which an elementwise op or a reduction loops."""
+        return max((self.results[0].layout.shape, *(x.shape for x in self.form.layouts)), key=len)
+
+    @cached_property
     def read_by_call(self) -> list[int]:
         """Leaves out an operand that only gives a shape or a dtype, or is overwritten whole."""
-        leaves = (*self.call.args, *self.call.kwargs.values()) if self.call else ()
+        leaves = self.call.leaves if self.call else ()
         return [leaf.index for leaf in leaves if isinstance(leaf, TensorSlot)]
 
     @cached_property
@@ -91,25 +102,30 @@ class Effect:
     @cached_property
     def is_fusable(self) -> bool:
         """Whether a kernel can take it, if each of its tensors belongs to one parameter."""
-        layouts = [*self.form.layouts, self.results[0].layout] if self.call else []
-        large = [layout for layout in layouts if layout.shape]
-        is_real = all(
-            x.dtype in (*REAL_DTYPES, torch.bool) and x.device == layouts[0].device for x in layouts
-        )
-        return (
-            bool(layouts)
-            and is_real
-            and not self.is_quicker_in_torch
-            and all(map(large[0].is_like, large) if large else ())
+        if self.call is None or self.is_quicker_in_torch:
+            return False
+        result = self.results[0].layout
+        large = [layout for layout in (result, *self.form.layouts) if layout.shape]
+        # A 0-d operand can come in as a number, also if it is an integer or lies on the CPU.
+        return all(
+            x.is_like(large[0]) and x.dtype in (*REAL_DTYPES, torch.bool) and x.device == result.device
+            if x.shape
+            else not x.dtype.is_complex and (x.device == result.device or x.device.type == "cpu")
+            for x in (result, *self.form.layouts)
         )
 
 
 @cache
 def _range_test(dtype: torch.dtype) -> Callable[[Any], bool]:
-    limit = torch.finfo(dtype).max if dtype.is_floating_point else 2.0**62
+    if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        return lambda number: least <= number <= most
+    largest_float = math.inf if dtype == torch.bool else torch.finfo(dtype).max
+    largest_integer = min(largest_float, 2.0**62)
 
     def is_in_range(number: Any) -> bool:
-        return not (limit if isinstance(number, float) else min(limit, 2.0**62)) < abs(number) < math.inf
+        limit = largest_float if isinstance(number, float) else largest_integer
+        return not limit < abs(number) < math.inf
 
     return is_in_range
 
@@ -120,9 +136,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
 
 def _try_out(form: Form, layouts: tuple[Layout, ...]) -> tuple[list[Result], Any, list[int]]:
     tensors, written = [layout.ones() for layout in layouts], set[int]()
-    has_integers = any(
-        not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) for x in tensors
-    )
+    names = set[str]()
 
     def inspect(call: dispatching.AtenCall) -> None:
         name = call.name.removesuffix("_")
@@ -132,9 +146,9 @@ def _try_out(form: Form, layouts: tuple[Layout, ...]) -> tuple[list[Result], Any
             if form.function in SPELLINGS and SPELLINGS[form.function].name in _TAKE_TENSOR_AS_NUMBER:
                 return
             raise Unrecordable("it reads a tensor's value")
-        may_divide_by_zero = has_integers and name in _INTEGER_DIVISIONS and len(tensors) > 1
-        if may_divide_by_zero or not (call.is_pointwise_or_view or name in _SAFE_OPS):
+        if not (call.is_pointwise_or_view or name in _SAFE_OPS):
             raise Unrecordable(f"what `{name.strip('_')}` does depends on a tensor's values")
+        names.add(name)
         written.update(at for x in call.written for at, own in enumerate(tensors) if _shares_memory(x, own))
 
     args, kwargs = form.arguments(tensors, [kind(1) for kind in form.number_types])
@@ -158,6 +172,10 @@ def _try_out(form: Form, layouts: tuple[Layout, ...]) -> tuple[list[Result], Any
         or tuple(map(Layout.of, tensors)) != layouts
     ):
         raise Unrecordable(f"`{name}` does more than compute a tensor")
+    gives_integers = any(not (x.is_floating_point() or x.is_complex()) for x in outputs)
+    has_second_value = len(tensors) + len(form.number_types) > 1
+    if gives_integers and has_second_value and not names.isdisjoint(_FAIL_ON_INTEGERS):
+        raise Unrecordable(f"what `{name.strip('_')}` does depends on a tensor's values")
     results = []
     for output in outputs:
         source = next((at for at, own in enumerate(tensors) if _shares_memory(output, own)), None)
@@ -171,6 +189,11 @@ def _try_in_miniature(form: Form) -> tuple[list[Result], Any, list[int]] | None:
     if not (name and large and large[0].size > _SMALL and all(map(large[0].is_like, large))):
         return None
     if name in elementwise.SIZED_FILLS or name in elementwise.FROM_NUMBER:
+        return None
+    # Each op has its own way to choose the stride of a dimension of size 1, unless all are the usual ones.
+    if 1 in large[0].shape and not all(x.has_usual_strides for x in large):
+        return None
+    if name in ("var", "std"):  # They warn if there are too few elements.
         return None
     results, container, written = _try_out(form, tuple(x.shrunk() if x.shape else x for x in form.layouts))
     for at, (layout, source, is_source) in enumerate(results):
@@ -193,16 +216,31 @@ def _call_of(form: Form, result: Result, written: list[int]) -> Call | None:
     call = elementwise.canonical(name, args, kwargs, is_method, lambda x: isinstance(x, NumberSlot))
     if call is None and len(tensors) == 1:
         call = reducing.canonical(name, args, kwargs, form.layouts[0], result.layout)
-    return call if result.layout.dtype in (*REAL_DTYPES, torch.bool) else None
+    if call is None or result.layout.dtype not in (*REAL_DTYPES, torch.bool) or kwargs.get("pin_memory"):
+        return None
+    if call.name == "pow" and call.args[1] in (-0.5, 3, -2):
+        if result.layout.dtype.itemsize == 2:  # Torch rounds within these, in a way that varies.
+            return None
+        if call.args[1] == -0.5:  # Torch takes a root, which differs from a power at -0 and at -inf.
+            call = Call("rsqrt", call.args[:1], {})
+    if kwargs.get("out") is not None and call.name not in (*elementwise.COMPARISONS, "same"):
+        # Torch rounds to the operands' dtype before it stores, which a kernel does only if `out` has that.
+        read = [form.layouts[x.index] for x in call.leaves if isinstance(x, TensorSlot)]
+        deciding = [layout for layout in read if layout.shape] or read
+        return call if any(layout.dtype == result.layout.dtype for layout in deciding) else None
+    return call
 
 
 def _common_dtype(form: Form, call: Call, result: Layout) -> torch.dtype:
     if call.name not in elementwise.COMPARISONS:
         return result.dtype
-    operands: list[Any] = [
-        form.layouts[x.index].shrunk().empty() if isinstance(x, TensorSlot) else 1.0 for x in call.args
-    ]
-    return torch.result_type(*operands)
+
+    def example(leaf: object) -> Any:
+        if isinstance(leaf, TensorSlot):
+            return form.layouts[leaf.index].shrunk().empty()
+        return form.number_types[leaf.index](1) if isinstance(leaf, NumberSlot) else leaf
+
+    return torch.result_type(*map(example, call.args))
 
 
 @lru_cache(maxsize=16384)
@@ -215,6 +253,8 @@ def _effect_or_reason(form: Form, default_dtype: torch.dtype, autocast: object) 
             rounded = rounded_operands(form, call, common) if call and common else frozenset()
     except Unrecordable as error:
         return str(error)
+    if rounded is None:
+        call, common, rounded = None, None, frozenset()
     return Effect(form, tuple(results), container, tuple(written), call, common, rounded)
 
 

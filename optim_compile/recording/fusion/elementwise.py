@@ -34,14 +34,20 @@ FROM_NUMBER = ("tensor", "as_tensor", "scalar_tensor", "new_tensor", "full", "ne
 NAMES = frozenset(
     {*_PLAIN.split(), *_SYNONYMS, *_REFLECTED, "rdiv", *_COPIES, *_FILLS, *_FROM_SECOND, *SIZED_FILLS}
 ).union(FROM_NUMBER)
-# The keywords by which a call can name its second and third operands.
-_OPERAND_KEYWORDS = ("input", "other", "src", "exponent", "end", "weight", "tensor1", "tensor2", "fill_value")
+# A call can name its operands by these keywords, which are in the order of their positions.
+_OPERAND_KEYWORDS = (
+    *("self", "input", "other", "src", "exponent", "end", "weight", "tensor1", "tensor2", "fill_value"),
+)
 
 
 class Call(NamedTuple):
     name: str
     args: tuple[object, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def leaves(self) -> tuple[object, ...]:
+        return (*self.args, *self.kwargs.values())
 
 
 def canonical(

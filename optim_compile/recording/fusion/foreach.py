@@ -45,11 +45,11 @@ class Unrolled:
         args = self._args.copy()
         for at, item in zip(self._places, items):
             args[at] = item
+        if self._function is torch.linalg.vector_norm and len(args) == 3:
+            return self._function, args[:2], {"dtype": args[2]}
         if self._function is Tensor.mul_ and len(args) == 2 and self._layout_of(args[1]) is None:
             layout = self._layout_of(args[0])
             return mul_in_list if layout and layout.dtype.itemsize == 2 else Tensor.mul_, args, self._kwargs
-        return (
-            (self._function, args[:3], {"value": args[3]})
-            if self._has_scale
-            else (self._function, args, self._kwargs)
-        )
+        if self._has_scale:
+            return self._function, args[:3], {"value": args[3]}
+        return self._function, args, self._kwargs

@@ -13,10 +13,11 @@ from . import elementwise, reducing
 from .layout import Layout
 
 NUMBER_TYPES = frozenset({int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32})
-_LITERAL_TYPES = NUMBER_TYPES | {
+LITERAL_TYPES = NUMBER_TYPES | {
     *(bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 }
 _SCALES = ("alpha", "beta", "value")
+POWERS = ("pow", "ipow")
 # A kernel that knows such an exponent needs no call of `pow`.
 _SIMPLE_EXPONENTS = (2, 0.5, 3, -0.5, -1, -2, 1, 4)
 
@@ -83,8 +84,18 @@ class Form(NamedTuple):
         return _caller(self)
 
     @property
+    def _encoded(self) -> tuple[Encoded, ...]:
+        return (*self.args, *(arg for _, arg in self.kwargs))
+
+    @property
     def number_types(self) -> list[type]:
-        return [arg[1] for kind, arg in (*self.args, *(arg for _, arg in self.kwargs)) if kind is _NUMBER]
+        return [contents[1] for kind, contents in self._encoded if kind is _NUMBER]
+
+    @property
+    def places(self) -> tuple[list[int], list[int]]:
+        """Which of its arguments are tensors, and which are numbers. Keywords come last."""
+        kinds = list(enumerate(kind for kind, _ in self._encoded))
+        return [at for at, kind in kinds if kind is _TENSOR], [at for at, kind in kinds if kind is _NUMBER]
 
 
 @lru_cache(maxsize=4096)
@@ -136,7 +147,7 @@ def form_of(
             numbers.append(value)
             return _NUMBER, (len(numbers) - 1, kind)
         kind = type(value := reader.fix(value))
-        if kind in _LITERAL_TYPES:
+        if kind in LITERAL_TYPES:
             return kind, value
         if kind is list or kind is tuple or kind is torch.Size:
             return list if kind is list else tuple, tuple(map(encode, value))
@@ -144,8 +155,9 @@ def form_of(
             return slice, tuple(map(encode, (value.start, value.stop, value.step)))
         raise Unrecordable(f"a torch call is given a {kind.__name__}")
 
-    if name in ("pow", "ipow") and len(args) == 2 and type(exponent := reader.peek(args[1])) in NUMBER_TYPES:
-        takes_numbers = exponent not in _SIMPLE_EXPONENTS
+    if name in POWERS:
+        exponent = reader.peek(args[1] if len(args) > 1 else kwargs.get("exponent"))
+        takes_numbers = type(exponent) not in NUMBER_TYPES or exponent not in _SIMPLE_EXPONENTS
     elif name == "to":  # Its only number is a device's.
         takes_numbers = False
     positional = tuple([encode(arg, takes_numbers) for arg in args])

@@ -42,6 +42,11 @@ class Layout(NamedTuple):
         """Empty if it is contiguous, and None if its elements have gaps or repeats."""
         return _order(self.shape, self.strides)
 
+    @property
+    def has_usual_strides(self) -> bool:
+        """Whether they are those of a new contiguous tensor, also along dimensions of size 1."""
+        return self.strides == tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+
     def is_like(self, other: "Layout") -> bool:
         """Whether the two can be walked together as flat arrays."""
         return self.shape == other.shape and self.order == other.order and self.order is not None

@@ -8,9 +8,9 @@ from functools import cache
 from optim_compile.lowerings.ir.program import Domain
 from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.eligibility import Column, Extent, Order, Signature
-from optim_compile.runtime.kernels import backend_for, load_kernel, no_backend
+from optim_compile.runtime.kernels import NO_KERNEL, backend_for, load_kernel, no_backend
 
-from .body import body_of
+from .body import body_of, lowering_obstacle, trial_of
 from .fused import Fused, obstacle_of
 from .layout import Layout
 from .tape import Cell, Op, Tape
@@ -150,11 +150,21 @@ class Plan:
                 self.stages += [TorchStage(stage)] if stage else []
             elif stage.has_effect:
                 if isinstance(built := self._kernel_stage(stage), str):
-                    self.left_to_torch |= dict.fromkeys(stage.ops, built)
-                    self.build_failure = built
+                    self._leave_out_culprits(stage, built)
                     return False
                 self.stages.append(built)
         return True
+
+    def _leave_out_culprits(self, fused: Fused, failure: str) -> None:
+        """If no single op is to blame for a kernel that could not be built, torch gets all of them."""
+        assert fused.frame is not None
+        backend, culprits = backend_for(fused.frame.device, self._backend), dict[Op, str]()
+        if backend and failure.startswith(NO_KERNEL):
+            reasons = {op: lowering_obstacle(trial_of(op, fused), backend) for op in fused.ops}
+            culprits = {op: reason for op, reason in reasons.items() if reason}
+        if not culprits:
+            self.build_failure = failure
+        self.left_to_torch |= culprits or dict.fromkeys(fused.ops, failure)
 
     def _kernel_stage(self, fused: Fused) -> KernelStage | str:
         assert fused.frame is not None

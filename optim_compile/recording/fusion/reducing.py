@@ -29,6 +29,8 @@ def _arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
     """Those after the tensor, all by name."""
     names = _FORMS[name][1]
     given = dict(zip(names, args[1:])) | kwargs
+    if given.get("out", False) is None:  # A function mode is shown the defaults of `torch.norm`.
+        del given["out"]
     if not 0 < len(args) <= len(names) + 1 or given.keys() - {*names, "dtype"}:
         return None
     if isinstance(given.get("dim"), bool):  # This is `var(unbiased)`.
@@ -62,7 +64,7 @@ def canonical(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], source: Layout, result: Layout
 ) -> Call | None:
     given = _arguments(name, args, kwargs) if name in _FORMS else None
-    if given is None or not source.shape or result.dtype.itemsize < source.dtype.itemsize:
+    if given is None or not source.shape or torch.promote_types(source.dtype, result.dtype) != result.dtype:
         return None
     spelling, options = _FORMS[name][0], dict[str, Any]()
     if result.shape:
@@ -78,6 +80,6 @@ def canonical(
     elif spelling in ("var", "std"):
         correction = given.get("correction")
         options["correction"] = int(given.get("unbiased", True)) if correction is None else correction
-    if result.dtype == torch.float64 and source.dtype != torch.float64:
-        options["dtype"] = torch.float64
+    if result.dtype != source.dtype and (result.dtype == torch.float64 or source.dtype == torch.bool):
+        options["dtype"] = torch.promote_types(result.dtype, torch.float32)
     return Call(spelling, args[:1], options)
