@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .tracing import leaves
 
 grad_mode_switch = torch._C._set_grad_enabled
+dynamo_switch = torch._C._dynamo.eval_frame.set_eval_frame
+dispatch_depth = torch._C._len_torch_dispatch_stack
+shows_calls_to_modes = torch._C._is_torch_function_mode_enabled
+hidden_from_function_modes = torch._C.DisableTorchFunction
 group_by_device_and_dtype = torch.utils._foreach_utils._group_tensors_by_device_and_dtype
 OVERRIDE_TESTS = (
     torch._C._has_torch_function,
@@ -29,7 +35,6 @@ CAPTURE_CHECKS = [
     x for name, x in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")
 ]
 _CPU = torch.device("cpu")
-_DYNAMO_SWITCH = torch._C._dynamo.eval_frame.set_eval_frame
 _FUNCTION_HOMES = [vars(torch._C)[name] for name in ("_VariableFunctions", "_linalg", "_special", "_nn")]
 _SCRIPTS: tuple[Any, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
@@ -59,14 +64,15 @@ class watching_aten(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+@lru_cache(maxsize=4096)
+def _native_ops_named(name: str) -> dict[int, object]:
+    return {id(op): op for home in _FUNCTION_HOMES if (op := getattr(home, name, None)) is not None}
+
+
 def is_native_op(function: object) -> bool:
     """Whether it is one of torch's C++ functions on tensors, such as `torch.mm`."""
     name = getattr(function, "__name__", "")
-    return type(name) is str and any(getattr(home, name, None) is function for home in _FUNCTION_HOMES)
-
-
-def starts_dynamo(function: object) -> bool:
-    return function is _DYNAMO_SWITCH
+    return type(name) is str and id(function) in _native_ops_named(name)
 
 
 def default_device() -> torch.device:
@@ -82,6 +88,15 @@ def holds_function_mode(mode: object) -> bool:
     return any(other is mode for other in _get_current_function_mode_stack())
 
 
+def remove_function_mode(mode: object) -> None:
+    """The modes above it stay in force."""
+    above = []
+    while holds_function_mode(mode):
+        above.append(torch._C._pop_torch_function_stack())
+    for other in reversed(above[:-1]):
+        torch._C._push_on_torch_function_stack(other)
+
+
 def autocast_dtypes() -> tuple[object, ...] | None:
     if not torch._C._is_any_autocast_enabled():
         return None
@@ -89,8 +104,14 @@ def autocast_dtypes() -> tuple[object, ...] | None:
 
 
 def has_transform() -> bool:
-    """Whether `torch.func` or TorchScript's tracer would alter or record the next op."""
-    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    """Whether `torch.func`, forward-mode AD or TorchScript's tracer would alter or record the next op."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transformed or torch._C._is_tracing()
+
+
+def alters_ops(usual_depth: int) -> bool:
+    """Whether an op must run now to have its effect. The step began under `usual_depth` dispatch modes."""
+    return dispatch_depth() != usual_depth or torch.is_inference_mode_enabled() or has_transform()
 
 
 def is_watched(allows_dispatch_mode: bool) -> bool:
@@ -105,12 +126,14 @@ class _ScriptWatch:
     """TorchScript runs ops that no function mode sees, and calling it raises no profiler event."""
 
     def __init__(self) -> None:
-        self._lock, self._callbacks = threading.Lock(), dict[int, Callable[[], None]]()
+        self._lock, self._callbacks = threading.Lock(), list[tuple[int, Callable[[], None]]]()
         self._originals: list[Any] = []
 
     def _announcing(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def announce(*args: object, **kwargs: object) -> Any:
-            self._callbacks.get(threading.get_ident(), tuple)()
+            for thread, callback in self._callbacks.copy():
+                if thread == threading.get_ident():
+                    callback()
             return call(*args, **kwargs)
 
         return announce
@@ -118,17 +141,18 @@ class _ScriptWatch:
     @contextmanager
     def __call__(self, callback: Callable[[], None]) -> Iterator[None]:
         """Calls it before this thread runs any script."""
+        entry = threading.get_ident(), callback
         with self._lock:
             if not self._callbacks:
                 self._originals = [cls.__call__ for cls in _SCRIPTS]
                 for cls in _SCRIPTS:
                     cls.__call__ = self._announcing(cls.__call__)
-            self._callbacks[threading.get_ident()] = callback
+            self._callbacks.append(entry)
         try:
             yield
         finally:
             with self._lock:
-                del self._callbacks[threading.get_ident()]
+                self._callbacks.remove(entry)
                 for cls, call in zip(_SCRIPTS, () if self._callbacks else self._originals):
                     cls.__call__ = call
 

@@ -5,13 +5,17 @@ import math
 import operator
 import random
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optim_compile.adapters import dispatching
+
+from ..fusion.forms import LITERAL_TYPES, Unrecordable
 
 _GETTER_NAMES = "grad data shape dtype device layout ndim requires_grad is_sparse is_cuda is_cpu is_leaf T mT"
 _METHOD_NAMES = """
@@ -25,16 +29,40 @@ NEED_NO_VALUES = frozenset(
     | {torch.is_complex, torch.is_floating_point, torch.numel, dispatching.grad_mode_switch}
 )
 # After one of these, code that torch knows nothing of can reach the memory at any time.
-GIVE_ADDRESSES = frozenset({Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__})
+GIVE_ADDRESSES = frozenset(
+    {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__}
+    | {getattr(Tensor, "const_data_ptr", Tensor.data_ptr), vars(Tensor)["__cuda_array_interface__"].__get__}
+)
 
-_HARMLESS_OWNERS = {dict, defaultdict, OrderedDict, list, tuple, set, deque, str, float, int, torch.Size}
+# An argument of one of these types can neither hold a tensor nor run code.
+_INERT_TYPES = LITERAL_TYPES | {complex, torch.Generator}
+_HARMLESS_OWNERS = frozenset(
+    {dict, defaultdict, OrderedDict, list, tuple, set, deque, str, float, int, torch.Size, random.Random}
+)
 _HARMLESS_MODULES = (builtins, math, operator.add.__self__)  # type: ignore[attr-defined]
 _HARMLESS = {torch.is_grad_enabled, dispatching.grad_mode_switch, object.__new__, *dispatching.OVERRIDE_TESTS}
 
 
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """It raises if one of the values might lead to other tensors."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif type(value) is slice:
+            found += tensors_in((value.start, value.stop, value.step))
+        elif type(value) not in _INERT_TYPES:
+            raise Unrecordable(f"a torch call is given a {type(value).__name__}")
+    return found
+
+
 @cache
 def _unseen_methods() -> frozenset[str]:
-    return frozenset({getattr(x, "__name__", "") for x in torch.overrides.get_ignored_functions()} | {"set_"})
+    """Torch does not promise to show these to a mode. `stride` is among them, but reads no element."""
+    ignored = {getattr(function, "__name__", "") for function in torch.overrides.get_ignored_functions()}
+    return frozenset(ignored - {"stride"} | {"set_"})
 
 
 def touches_only_its_arguments(function: Any) -> bool:
@@ -48,12 +76,10 @@ def touches_only_its_arguments(function: Any) -> bool:
 def is_harmless(function: Any) -> bool:
     """Whether a built-in function leaves tensors alone, or will be shown to a mode."""
     owner = getattr(function, "__self__", None)
-    if type(owner) in _HARMLESS_OWNERS or type(owner) is random.Random:
+    if type(owner) in _HARMLESS_OWNERS:
         return True
     if isinstance(owner, Tensor):
-        return function.__name__ not in _unseen_methods() or function.__name__ == "stride"
-    return (
-        any(owner is x for x in _HARMLESS_MODULES)
-        or function in _HARMLESS
-        or dispatching.is_native_op(function)
-    )
+        return function.__name__ not in _unseen_methods() and dispatching.shows_calls_to_modes()
+    if (type(owner) is ModuleType and owner in _HARMLESS_MODULES) or function in _HARMLESS:
+        return True
+    return dispatching.is_native_op(function) and dispatching.shows_calls_to_modes()
