@@ -19,6 +19,7 @@ grad_mode_switch = torch._C._set_grad_enabled
 dynamo_switch = torch._C._dynamo.eval_frame.set_eval_frame
 dispatch_depth = torch._C._len_torch_dispatch_stack
 shows_calls_to_modes = torch._C._is_torch_function_mode_enabled
+shown_to_function_modes = torch._C._EnableTorchFunction
 hidden_from_function_modes = torch._C.DisableTorchFunction
 group_by_device_and_dtype = torch.utils._foreach_utils._group_tensors_by_device_and_dtype
 OVERRIDE_TESTS = (

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 import optim_compile as oc
 from optim_compile.recording.account import Route
 from optim_compile.recording.fusion import elementwise, planning, reducing, running
+from optim_compile.recording.fusion.body import lowering_obstacle
 from optim_compile.recording.fusion.effects import effect_of
 from optim_compile.recording.fusion.forms import Reader, form_of
 from optim_compile.recording.fusion.layout import Layout
@@ -126,6 +127,22 @@ REDUCTIONS = {
         torch.ones_like(a).sum(-1, True) * a; torch.linalg.vector_norm(a, 1, -1, True); a * b[..., :1]
     """),
 }
+
+
+@pytest.fixture(autouse=True)
+def only_triton_lacks_ops(monkeypatch):
+    """Torch takes over an op that cannot be lowered, so its result alone would not show that."""
+    reasons = []
+
+    def noted(body, backend):
+        reason = lowering_obstacle(body, backend)
+        if reason and not reason.startswith("the Triton back end has no"):
+            reasons.append(f"{body.instructions[-2]}: {reason}")
+        return reason
+
+    monkeypatch.setattr(planning, "lowering_obstacle", noted)
+    yield
+    assert not reasons, "\n".join(reasons)
 
 
 def laid_out(values, layout):

@@ -95,7 +95,8 @@ class Plans:
             return plan
         try:
             self.is_building = True
-            plan = outline.plan(self._backend, fuses=len(self._kernels) < _MOST_KERNELS)
+            with dispatching.shown_to_function_modes():  # Tracing a kernel relies on some.
+                plan = outline.plan(self._backend, fuses=len(self._kernels) < _MOST_KERNELS)
         finally:
             self.is_building = False
         if len(self._plans) >= _MOST_PLANS:
