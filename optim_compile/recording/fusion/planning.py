@@ -95,9 +95,11 @@ class _Scheduler:
 
 
 def _extent_of(cell: Cell, fused: Fused) -> Extent:
-    """Tensors of one element need not have one shape, so only the first of them counts for the elements."""
+    """In a kernel on single values their shapes may differ, and only a counter can have any."""
     is_single = fused.frame is not None and fused.frame.size == 1
-    return Extent.COUNTER if is_single and cell is not fused.operands[0] else _EXTENTS[fused.domain_of(cell)]
+    if is_single and cell.layout.shape != fused.operands[0].layout.shape:
+        return Extent.COUNTER
+    return _EXTENTS[fused.domain_of(cell)]
 
 
 def _starts_state(op: Op, ops: Sequence[Op], kept: Collection[Cell]) -> bool:
