@@ -18,10 +18,10 @@ from optim_compile.step.stepper import Closure, CompileSettings
 from .account import Account, Cause, Route
 from .closures import closure_in, with_closure
 from .deferrer import Deferrer
-from .replay.interpreter import ClosureResult
 from .replay.replayer import Replayer
 from .replay.trace import Attempt
 from .replay.tracing import Settings, StepCall
+from .replay.values import ClosureResult
 
 _STEPS_BEFORE_WARNING = 3  # A step that only creates its state as written is not worth one.
 

@@ -4,6 +4,7 @@ import inspect
 import keyword
 from abc import ABCMeta
 from collections.abc import Callable
+from enum import Enum
 from operator import attrgetter
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -38,8 +39,8 @@ _BINDING = (FunctionType, staticmethod, classmethod)
 _DEVICE_TESTS = ("cpu", "cuda", "meta", "mps", "xpu", "xla")
 _ALWAYS_FALSE = ("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn")
 _VIEWS = {name: attrgetter(name) for name in ("T", "mT", "H", "mH")}
-# These are the same for all members of a kind.
-KIND_METHODS = ("is_complex", "is_floating_point", "element_size", "dim", "ndimension")
+# These can be asked of one member, because a guard makes the answer hold for its whole kind.
+_KIND_METHODS = ("is_complex", "is_floating_point", "element_size", "dim", "ndimension")
 
 
 def _in_class(classes: tuple[type, ...], name: str) -> Any:
@@ -69,8 +70,8 @@ class Attributes:
         if isinstance(owner, TensorValue):
             return self._of_tensor(owner, name)
         if isinstance(owner, Outside) and isinstance(owner.value, TensorValue):
-            if name in KIND_METHODS:
-                return Method(owner.value, name)
+            if name in _KIND_METHODS:
+                return Method(owner, name)
             if name == "grad" or name in ("dtype", "device", "ndim", "layout") or name.startswith("is_"):
                 found = self.script.fix(self._of_tensor(owner.value, name))
                 return self.heap.loops.from_outside(found)
@@ -95,8 +96,9 @@ class Attributes:
                 return self._load(owner, owner, name)
         elif isinstance(owner, Method) and name == "__name__" and isinstance(owner.function, FunctionType):
             return self.get(owner.function, name)
-        elif type(owner) is frozenset:  # It may stand for a set that the step has built.
-            raise Refusal(f"it calls `{name}` of a set")
+        elif isinstance(owner, Enum):  # Anything else may be the user's code, or may change.
+            if name in ("name", "value") and type(_in_class(type(owner).__mro__, name)) is not property:
+                return self._load(owner, owner, name)
         elif isinstance(owner, (ListValue, DictValue, Var, tuple)) or is_data(owner):
             if isinstance(owner, Var):
                 self.script.fix_type(owner)
@@ -116,8 +118,8 @@ class Attributes:
         if name in owner.attributes:
             return owner.attributes[name]
         if type(found) is property and _has_plain(cls, "__getattribute__"):
-            self._load(cls, cls, name)
-            return self._call(found.fget, [owner], {})
+            getter = self.heap.load(found.fget, "{}.fget", self._load(cls, cls, name))
+            return self._call(getter, [owner], {})
         is_own = name in getattr(owner.real, "__dict__", ())
         is_plain = not hasattr(found, "__get__") or isinstance(found, (*_BINDING, MemberDescriptorType))
         is_hidden = found is MISSING and not is_own and hasattr(cls, "__getattr__")
@@ -128,7 +130,9 @@ class Attributes:
             raise unsupported(f"reads `{name}` of", owner)
         if owner.name:
             return self._load(owner, owner.real, name)
-        value = self._load(cls, cls, name) if found is not MISSING else MISSING
+        if found is MISSING and hasattr(cls, name):  # Instances cannot see the metaclass's attributes.
+            return MISSING
+        value = self._load(cls, cls, name)
         return Method(owner, value) if type(found) is FunctionType else value
 
     def _of_super(self, owner: Super, name: str) -> Any:
@@ -150,7 +154,8 @@ class Attributes:
             raise Refusal(f"it makes a `{cls.__name__}`, which a trace cannot stand in for")
         made, initialise = ObjectValue(self.heap.loops.scope, cls), cls.__init__  # type: ignore[misc]
         initialise = prelude.initialise if initialise is object.__init__ else self._load(cls, cls, "__init__")
-        self._call(initialise, [made, *args], kwargs)
+        if self._call(initialise, [made, *args], kwargs) is not None:
+            raise Refusal("it raises TypeError")
         return made
 
     def _of_tensor(self, tensor: TensorValue, name: str) -> Any:

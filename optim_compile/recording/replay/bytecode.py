@@ -139,7 +139,7 @@ def _translate(code: CodeType, found: dis.Instruction) -> Iterator[tuple[str, An
         if name == "LOAD_METHOD" or (VERSION >= (3, 12) and flags & 1):
             yield "push_null", None
     elif name == "LOAD_SPECIAL":
-        yield from (("attribute", found.argrepr), ("push_null", None))
+        yield from (("manager_method", found.argrepr), ("push_null", None))
     elif name == "LOAD_COMMON_CONSTANT":
         yield "constant", (AssertionError, NotImplementedError, tuple, all, any)[flags]
     elif name == "FORMAT_VALUE" and not flags & 3:

@@ -37,6 +37,7 @@ class Dicts:
         kind, group = param.scope, param.scope.group
         assert group is not None
         if mapping not in kind.entries:
+            param.is_asked = True  # A write to its entry counts as one to the parameter.
             real = mapping.real.get(param.real, MISSING)
             if group.state in (None, mapping) and real is not MISSING and real is not None:
                 group.state = mapping

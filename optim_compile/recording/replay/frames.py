@@ -18,10 +18,12 @@ from .values import (
     MISSING,
     NULL,
     Function,
+    GradMode,
     Method,
     ObjectValue,
     Refusal,
     Scoped,
+    SetValue,
     TensorValue,
     Var,
     Variable,
@@ -33,6 +35,17 @@ _UNKNOWN = {
     "STORE_GLOBAL": "it sets a global variable",
     "IMPORT_NAME": "it imports a module",
 }
+# These take a value off the stack, or none, and do not look at what lies below it.
+_POPPING = (
+    "jump",
+    "jump_if",
+    "jump_unless",
+    "jump_if_or_pop",
+    "jump_unless_or_pop",
+    "pop",
+    "store",
+    "store_cell",
+)
 
 
 def _is_number(value: Any) -> bool:
@@ -90,7 +103,9 @@ class Frame:
             self.variables.setdefault(name, Variable(self.scope, arguments.get(name, MISSING)))
         self.stack, self.at, self.keywords = list[Any](), 0, tuple[str, ...]()
         self.blocks: list[bool] = []  # In Python 3.10, this tells of each open block whether it is a `try`.
-        self._loaded_from: dict[int, Variable] = {}  # It has an outer variable by its place on the stack.
+        # By their places on the stack, it has the outer variables whose values nothing has looked at yet.
+        self._loaded_from: dict[int, Variable] = {}
+        self._exits: list[Method] = []  # These are the `__exit__` methods of each `with` that it has reached.
 
     @property
     def is_generator(self) -> bool:
@@ -104,6 +119,11 @@ class Frame:
     def is_inside_try(self) -> bool:
         return any(self.blocks) or self.at - 1 in self.bytecode.tried
 
+    @property
+    def open_managers(self) -> list[Any]:
+        """The context managers that it is inside, from the outermost."""
+        return [value.receiver for value in self.stack if any(value is method for method in self._exits)]
+
     def run(self) -> tuple[Any, bool]:
         """Returns the value that it returns or yields, and whether it has returned."""
         instructions = self.bytecode.instructions
@@ -115,7 +135,17 @@ class Frame:
                 for value in reversed(self.stack[:-1]) if name == "return" else ():
                     self.machine.drop(value)
                 return self.stack.pop(), name == "return"
+            depth, waiting = len(self.stack), list(self._loaded_from)
             getattr(self, f"_{name}")(argument)
+            for place in waiting:
+                if not self._is_untouched(place, name, argument, depth):
+                    self._loaded_from.pop(place, None)
+
+    def _is_untouched(self, place: int, name: str, argument: Any, depth: int) -> bool:
+        """Whether the latest instruction, which found `depth` values on the stack, left this one alone."""
+        if name in ("copy", "swap", "rotate"):
+            return place < depth - argument
+        return place < (depth if name in _POPPING else len(self.stack)) - 1
 
     def _take(self, count: int) -> list[Any]:
         taken = self.stack[len(self.stack) - count :]
@@ -140,11 +170,9 @@ class Frame:
         self.machine.drop(self.stack.pop())
 
     def _copy(self, depth: int) -> None:
-        self._loaded_from.pop(len(self.stack) - depth, None)
         self.stack.append(self.stack[-depth])
 
     def _swap(self, depth: int) -> None:
-        self._loaded_from.clear()
         self.stack[-1], self.stack[-depth] = self.stack[-depth], self.stack[-1]
 
     def _rotate(self, depth: int) -> None:
@@ -213,7 +241,7 @@ class Frame:
         self.variables[name] = Variable(self.loops.scope)
 
     def _load_global(self, name: str) -> None:
-        value = self.heap.load(self.globals.get(name, MISSING), "{}.get({}, {})", self.globals, name, MISSING)
+        value = self.dicts.get(self.heap.load(self.globals, "{}", self.globals), name)
         if value is MISSING:
             value = self.heap.load(vars(builtins)[name], "{}[{}]", vars(builtins), name)
         self.stack.append(value)
@@ -289,8 +317,7 @@ class Frame:
         self.stack.append(self.lists.new(self._take(count)))
 
     def _build_set(self, count: int) -> None:
-        """A set that is never changed acts as a frozen one, and any change is refused."""
-        self.stack.append(self._frozen(self._take(count)))
+        self.stack.append(SetValue(self._frozen(self._take(count))))
 
     def _frozen(self, items: Any) -> frozenset[Any]:
         items = self.heap.script.fix(tuple(items))
@@ -300,7 +327,7 @@ class Frame:
 
     def _set_update(self, depth: int) -> None:
         more = self.stack.pop()
-        self.stack[-depth] |= self._frozen(more if type(more) is frozenset else self.lists.flat(more))
+        self.stack[-depth].items |= self._frozen(more if type(more) is frozenset else self.lists.flat(more))
 
     def _build_dict(self, count: int) -> None:
         items = self._take(2 * count)
@@ -380,7 +407,6 @@ class Frame:
         self.stack.append(self.machine.iterator(self.stack.pop()))
 
     def _iterate(self, end: int) -> None:
-        self._loaded_from.clear()
         self.stack[-1] = self.machine.iterator(self.stack[-1])
         if (value := self.machine.advance(self.stack[-1])) is DONE:
             self.stack.pop()
@@ -395,12 +421,25 @@ class Frame:
         self.blocks.pop()
 
     def _enter(self, _: object) -> None:
-        manager = self.stack.pop()
-        methods = [self.machine.attributes.get(manager, name) for name in ("__exit__", "__enter__")]
-        if not all(isinstance(method, Method) for method in methods):
-            raise unsupported("enters", manager)
-        self.stack += methods[0], self.machine.call(methods[1], [], {})
+        manager = self.stack[-1]
+        self._manager_method("__exit__")
+        self.stack.append(manager)
+        self._manager_method("__enter__")
+        self.stack.append(self.machine.call(self.stack.pop(), [], {}))
         self.blocks += [False] * (VERSION == (3, 10))
+
+    def _manager_method(self, name: str) -> None:
+        manager = self.stack.pop()
+        method = (
+            self.machine.attributes.get(manager, name)
+            if isinstance(manager, (ObjectValue, GradMode))
+            else None
+        )
+        if not (isinstance(method, Method) and method.receiver is manager):
+            raise unsupported("enters", manager)
+        self.stack.append(method)
+        if name == "__exit__":
+            self._exits.append(method)
 
     # Functions.
 
@@ -418,6 +457,8 @@ class Frame:
         *heads, args, keywords = self._take(4)
         function = next(value for value in heads if value is not NULL)
         kwargs = dict(self.dicts.pairs(keywords)) if keywords is not NULL else {}
+        if not all(type(key) is str for key in kwargs):
+            raise Refusal("it raises TypeError")
         args = self.lists.as_list(self.machine.sequence(args))
         if function is zip and args.has_blocks and not kwargs:
             self.stack.append(self.machine.iterator(self.lists.transposed(args)))

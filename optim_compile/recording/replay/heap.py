@@ -1,7 +1,8 @@
 """The objects that existed before the step. A trace reads them under guards, and only notes its writes."""
 
+import inspect
 from collections import OrderedDict, defaultdict
-from types import MethodType
+from types import GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from .values import (
     MISSING,
     SINGLETON_TYPES,
     Block,
+    Closure,
+    ClosureResult,
     DictValue,
     Group,
     ListValue,
@@ -42,6 +45,13 @@ def _first_samples(params: list[Tensor]) -> dict[int, int]:
     for position, param in enumerate(params):
         kinds[getattr(param, "grad", None) is None, getattr(param, "dtype", None)].append(position)
     return {positions[0]: len(positions) for positions in kinds.values()}
+
+
+def _has_plain_dict(cls: type) -> bool:
+    """Whether its instances have a `__dict__`, and reading that runs none of the user's code."""
+    descriptor = next((vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)), None)
+    is_plain = isinstance(descriptor, (GetSetDescriptorType, MemberDescriptorType))
+    return is_plain and not inspect.isfunction(cls.__getattribute__)
 
 
 class Heap:
@@ -100,8 +110,10 @@ class Heap:
             value = DictValue(scope, {}, name=name, real=real)
         else:
             value = ObjectValue(scope, kind, name=name, real=real)
+            if _has_plain_dict(kind):
+                value.dict_name = script.assign(Expression(f"{name}.__dict__", scope, stage))
         scope.loaded[id(real)] = value
-        return value
+        return Closure(value) if isinstance(value, ObjectValue) and kind is ClosureResult else value
 
     def holds_parameters(self, items: ListValue) -> bool:
         return (

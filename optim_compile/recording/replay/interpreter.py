@@ -5,6 +5,7 @@ It knows a small, safe part of Python and torch. At anything else, and at any ex
 
 import inspect
 from collections.abc import Sequence
+from operator import itemgetter
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -24,14 +25,16 @@ from .lists import ListIterator, Lists
 from .loops import CARRIED, Loops
 from .methods import call_method
 from .operators import Operators
-from .script import Script
+from .script import OWN_PACKAGE, Script
 from .stacks import Stacks
 from .tensors import Tensors
 from .values import (
     DONE,
+    Closure,
     DictValue,
     DictView,
     Function,
+    GradMode,
     ListValue,
     Method,
     ObjectValue,
@@ -50,17 +53,6 @@ _GRAD_MODES = {torch.no_grad: False, torch.enable_grad: True}
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # The Python functions of these modules are torch ops.
 _OP_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
-_OWN_PACKAGE = __name__.partition(".")[0]
-
-
-class ClosureResult:
-    """Stands for a closure that has run already."""
-
-    def __init__(self, loss: object = None) -> None:
-        self.loss = loss
-
-    def __call__(self) -> object:
-        return self.loss
 
 
 class ReachedClosure(Exception):
@@ -74,10 +66,12 @@ def _bind(function: Function, args: list[Any], kwargs: dict[str, Any], dicts: Di
     bound, extras = dict(zip(names[:count], args)), iter(names[end:])
     defaults = dict(zip(reversed(names[:count]), reversed(function.defaults))) | function.keyword_defaults
     for at, name in enumerate(names[:end]):
-        if name not in bound:
-            bound[name] = (
-                kwargs.pop(name) if name in kwargs and at >= code.co_posonlyargcount else defaults[name]
-            )
+        if name in bound:
+            continue
+        is_given = name in kwargs and at >= code.co_posonlyargcount
+        if not is_given and name not in defaults:
+            raise Refusal("it raises TypeError")
+        bound[name] = kwargs.pop(name) if is_given else defaults[name]
     if code.co_flags & inspect.CO_VARARGS:
         bound[next(extras)], args = tuple(args[count:]), []
     if code.co_flags & inspect.CO_VARKEYWORDS and kwargs.keys().isdisjoint(
@@ -105,7 +99,17 @@ class Interpreter:
         self.stacks = Stacks(self.lists)
         self.operators, self.attributes = Operators(self.stacks, self.dicts), Attributes(self.heap, self.call)
         self.frames: list[Frame] = []
-        self._instructions, self._stops_at_closure, self.has_called_closure = 0, stops_at_closure, False
+        self._instructions, self._stops_at_closure, self._has_called_closure = 0, stops_at_closure, False
+        self._decorators: list[tuple[int, bool]] = []  # Each has its depth, and the grad mode to restore.
+
+    def close(self) -> None:
+        """Lets go of the user's objects. Ours are in cycles, which only the collector frees."""
+        for scope in (self.script.whole, *self.script.kinds):
+            for value in scope.loaded.values():
+                vars(value).clear()
+            vars(scope).clear()
+        for owner in (*self.heap.groups, *self.frames, self.tensors.probes, self):
+            vars(owner).clear()
 
     def place_in_source(self) -> Frames:
         return tuple((x.code.co_filename, x.line) for x in self.frames if x.globals is not vars(prelude))
@@ -132,11 +136,13 @@ class Interpreter:
             return self._call_defined(function, args, kwargs)
         if isinstance(function, ObjectValue):
             return self._call_object(function, args, kwargs)
+        if isinstance(function, Closure):
+            return self._call_closure(function, has_arguments=bool(args or kwargs))
         if not callable(function) or isinstance(function, Scoped):
             raise unsupported("calls", function)
         if function is super:
-            return self._super(*args)
-        if handler := handler_of(function):
+            return self._super(*args, **kwargs)
+        if handler := handler_of(function, bool(kwargs)):
             return handler(self, *args, **kwargs)
         name = getattr(function, "__name__", "?")
         if dispatching.is_native_op(function) and name.startswith("_foreach_"):
@@ -151,7 +157,7 @@ class Interpreter:
             return self.call(self.attributes.get(args[0], name), args[1:], kwargs)
         is_python = type(function) is FunctionType
         if dispatching.is_native_op(function) or (
-            is_python and function.__globals__["__name__"] in _OP_MODULES
+            is_python and function.__globals__.get("__name__") in _OP_MODULES
         ):
             return self.stacks.call(function, [*map(self._read_lists, args)], kwargs)
         if isinstance(function, type):
@@ -171,8 +177,9 @@ class Interpreter:
             if mode is None:
                 raise Refusal("it is decorated with a context that a trace cannot stand in for")
             before, self.loops.grad_mode = self.loops.grad_mode, mode
+            self._decorators.append((len(self.frames), before))
             result = self.call(cells["func"], args, kwargs)
-            self.loops.grad_mode = before
+            _, self.loops.grad_mode = self._decorators.pop()
             return result
         if (
             (written := core.without_hooks(function)) is not function
@@ -182,7 +189,7 @@ class Interpreter:
             if heap.load(core.has_step_hooks(args[0].real), "{}({})", core.has_step_hooks, args[0]):
                 raise Refusal("it calls a step that has hooks")
             return self.call(written, args, kwargs)
-        if module.partition(".")[0] == _OWN_PACKAGE and function.__globals__ is not vars(prelude):
+        if module.partition(".")[0] == OWN_PACKAGE and function.__globals__ is not vars(prelude):
             raise Refusal("it calls the step of another compiled optimizer")
         self.script.guard("{}.__code__ is {}", function, function.__code__)
         defined = Function(self.script.whole, function.__code__, function.__globals__)
@@ -191,7 +198,10 @@ class Interpreter:
         if function.__kwdefaults__:
             mapping = heap.load(function.__kwdefaults__, "{}.__kwdefaults__", function)
             defined.keyword_defaults = dict(self.dicts.pairs(mapping))
-        defined.closure = tuple(heap.load(cell, "{}", cell) for cell in function.__closure__ or ())
+        defined.closure = tuple(
+            heap.load(cell, f"{{}}.__closure__[{at}]", function)
+            for at, cell in enumerate(function.__closure__ or ())
+        )
         return self._call_defined(defined, args, kwargs)
 
     def _call_defined(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -202,22 +212,38 @@ class Interpreter:
         return Generator(self.loops.scope, frame) if frame.is_generator else self._run(frame)[0]
 
     def _call_object(self, callee: ObjectValue, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        cls = callee.type
-        if cls is not ClosureResult:
-            if type(inspect.getattr_static(cls, "__call__", None)) is not FunctionType:
-                raise unsupported("calls", callee)
-            return self.call(self.attributes.get(cls, "__call__"), [callee, *args], kwargs)
+        if type(inspect.getattr_static(callee.type, "__call__", None)) is not FunctionType:
+            raise unsupported("calls", callee)
+        return self.call(self.attributes.get(callee.type, "__call__"), [callee, *args], kwargs)
+
+    def _mode_after_unwinding(self) -> bool:
+        """The grad mode that an exception would leave behind, if it were raised here."""
+        restored = [
+            (depth + 1, manager.before)
+            for depth, frame in enumerate(self.frames)
+            for manager in frame.open_managers
+            if manager.mode is not None
+        ] + self._decorators
+        # A `with` lies outside the decorators of what it calls, so of two at one depth it comes first.
+        return min(restored, key=itemgetter(0))[1] if restored else self.loops.grad_mode
+
+    def _call_closure(self, closure: Closure, has_arguments: bool) -> Any:
+        """Python runs the real step up to here, and an exception then ends it. Neither may leave a mark."""
         has_started = self.loops.effects or self.script.kinds or self.script.whole.inputs
-        if self.has_called_closure or has_started or args or kwargs:
+        if self._has_called_closure or has_started or has_arguments:
             raise Refusal("it does not simply call its closure once, at the start")
         if any(frame.is_inside_try for frame in self.frames):
             raise Refusal("it calls its closure inside `try`")
+        if not all(isinstance(x, GradMode) for frame in self.frames for x in frame.open_managers):
+            raise Refusal("it calls its closure inside `with`")
+        if self._mode_after_unwinding() != torch.is_grad_enabled():
+            raise Refusal("it sets the grad mode for its closure without `with`")
         if self._stops_at_closure:
             raise ReachedClosure
-        self.has_called_closure = True
-        return self.attributes.get(callee, "loss")
+        self._has_called_closure = True
+        return self.attributes.get(closure.result, "loss")
 
-    def _super(self, cls: Any = None, receiver: Any = None) -> Super:
+    def _super(self, cls: Any = None, receiver: Any = None, /) -> Super:
         if cls is None:
             frame = self.frames[-1]
             cls, receiver = frame.read("__class__"), frame.read(frame.code.co_varnames[0])

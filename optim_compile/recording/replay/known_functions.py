@@ -1,6 +1,8 @@
 """The functions that the interpreter does not look into, because it knows what they do."""
 
+import abc
 import contextlib
+import enum
 import itertools
 import math
 import operator
@@ -14,12 +16,14 @@ import torch
 
 from optim_compile.adapters import core, dispatching
 
+from ..fusion.forms import NUMBER_TYPES
 from . import foreach, prelude
 from .frames import Generator, Machine
-from .lists import Counting, ListIterator
+from .lists import ListIterator
 from .methods import call_method
 from .values import (
     MISSING,
+    Closure,
     DictValue,
     DictView,
     Function,
@@ -31,6 +35,7 @@ from .values import (
     Outside,
     Position,
     Refusal,
+    SetValue,
     TensorValue,
     Var,
     type_of,
@@ -40,6 +45,12 @@ from .values import (
 Handler = Callable[..., Any]  # It takes the machine, and then the call's own arguments.
 
 _TYPING_ALIAS: type = type(typing.Sequence)
+# For a class of one of these, `isinstance` depends on nothing but the type of its argument.
+_PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumMeta, type(torch.Tensor), type(torch.nn.Parameter))
+_WITHOUT_KEYWORDS = {
+    *(len, type, isinstance, getattr, hasattr, setattr, callable, id, bool, abs),
+    *(iter, next, reversed, list, tuple),
+}
 _MATHS = [
     function for function in vars(math).values() if callable(function) and not isinstance(function, type)
 ]
@@ -88,9 +99,13 @@ def _length(machine: Machine, value: Any) -> Any:
 def _type(machine: Machine, value: Any) -> type:
     if isinstance(value, Var):
         machine.lists.script.fix_type(value)
-    if type(value) is frozenset:  # It may stand for a set that the step has built.
-        raise unsupported("asks for the type of", value)
     return type_of(value)
+
+
+def _has_plain_check(classes: Any) -> bool:
+    return (
+        all(map(_has_plain_check, classes)) if type(classes) is tuple else type(classes) in _PLAIN_METACLASSES
+    )
 
 
 def _is_instance(machine: Machine, value: Any, classes: Any) -> bool:
@@ -98,6 +113,12 @@ def _is_instance(machine: Machine, value: Any, classes: Any) -> bool:
         classes = machine.lists.heap.load(classes.real.__args__, "{}.__args__", classes)
     if isinstance(classes, ObjectValue) and classes.type is _TYPING_ALIAS:
         classes = machine.lists.heap.load(classes.real.__origin__, "{}.__origin__", classes)
+    if not _has_plain_check(classes):
+        raise Refusal("it calls `isinstance` with a class that has a test of its own")
+    if isinstance(value, Closure) and classes is Callable:
+        return True
+    if isinstance(value, ObjectValue) and machine.attributes.get(value, "__class__") is not value.type:
+        raise unsupported("calls `isinstance` on", value)
     # An attribute can make any tensor a `Parameter`.
     if isinstance(value, TensorValue) and value.name and classes is not torch.Tensor:
         return machine.lists.heap.load(isinstance(value.real, classes), "isinstance({}, {})", value, classes)
@@ -124,6 +145,8 @@ def _source(machine: Machine, value: Any) -> Any:
     iterator = machine.iterator(value)
     if not isinstance(iterator, ListIterator) or iterator.at or iterator.visits or iterator.is_spent:
         return None
+    if not iterator.lists():  # It has ended.
+        return None
     if machine.loops.is_outer(iterator):
         machine.loops.note_change(iterator)
     iterator.is_spent = True
@@ -141,13 +164,16 @@ def _zip(machine: Machine, *values: Any, strict: bool = False) -> Any:
 
 
 def _enumerate(machine: Machine, iterable: Any, start: Any = 0) -> Any:
-    if (source := _source(machine, iterable)) is None:
-        return machine.call(prelude.numbered, [iterable, start], {})
-    lists = machine.lists.iterator(source).lists()
-    has_blocks = lists and lists[0].has_blocks
-    return machine.lists.iterator(
-        (machine.lists.positions(lists[0], start) if has_blocks else Counting(start), source)
-    )
+    if (source := _source(machine, iterable)) is not None:
+        return machine.lists.enumerated(source, start)
+    start = machine.lists.script.compute(operator.index, start)
+    return machine.call(prelude.numbered, [machine.iterator(iterable), start], {})
+
+
+def _map(machine: Machine, function: Any, first: Any, /, *others: Any) -> Any:
+    if others:
+        return machine.call(prelude.mapped, [function, _zip(machine, first, *others)], {})
+    return machine.call(prelude.mapped_singly, [function, machine.iterator(first)], {})
 
 
 def _range(machine: Machine, *args: Any) -> Any:
@@ -169,10 +195,16 @@ def _dict(machine: Machine, source: Any = (), /, **more: Any) -> Any:
     return machine.dicts.new([*map(machine.lists.flat, rows), *more.items()])
 
 
-def _sum(machine: Machine, iterable: Any, start: Any = 0) -> Any:
+def _sum(machine: Machine, iterable: Any, /, start: Any = 0) -> Any:
     items = machine.lists.as_list(machine.sequence(iterable))
     if machine.lists.script.is_plain((*machine.lists.parts(items), start)):
         return _pure(sum, machine, items, start)
+    values = (start, *(value for stretch in items.stretches for _, value in stretch))
+    if (
+        all(type(x.value if isinstance(x, Var) else x) in NUMBER_TYPES for x in values)
+        and not machine.loops.loop
+    ):
+        return machine.lists.heap.tensors.probes.sum_of(start, items.parts or [])
     return machine.call(prelude.total_of, [items, start], {})
 
 
@@ -190,7 +222,7 @@ def _next(machine: Machine, iterator: Any, default: Any = MISSING) -> Any:
     return found
 
 
-def _sorted(machine: Machine, iterable: Any, *, key: Any = None, reverse: bool = False) -> Any:
+def _sorted(machine: Machine, iterable: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     """Beside constants, it can order the first positions of parts of one list."""
     items, script = machine.lists.flat(machine.sequence(iterable)), machine.lists.script
     keys = [item if key is None else machine.call(key, [item], {}) for item in items]
@@ -204,7 +236,7 @@ def _sorted(machine: Machine, iterable: Any, *, key: Any = None, reverse: bool =
     keys = list(script.fix(tuple(keys)))
     if not script.is_plain(tuple(keys)):
         raise Refusal("it sorts by more than numbers and text")
-    order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
+    order = sorted(range(len(items)), key=keys.__getitem__, reverse=script.compute(bool, reverse))
     return machine.lists.new([items[at] for at in order])
 
 
@@ -230,7 +262,9 @@ def _absolute(machine: Machine, value: Any) -> Any:
 
 
 def _is_callable(machine: Machine, value: Any) -> bool:
-    return isinstance(value, (Function, Method)) or any("__call__" in vars(x) for x in type_of(value).__mro__)
+    return isinstance(value, (Function, Method, Closure)) or any(
+        "__call__" in vars(x) for x in type_of(value).__mro__
+    )
 
 
 def _check_capture(machine: Machine, optimizer: Any) -> None:
@@ -252,7 +286,7 @@ HANDLERS: dict[Any, Handler] = {
     },
     **dict.fromkeys(dispatching.CAPTURE_CHECKS, _check_capture),
     len: _length,
-    set: lambda machine: frozenset(),
+    set: lambda machine: SetValue(frozenset()),
     type: _type,
     isinstance: _is_instance,
     getattr: _get_attribute,
@@ -270,15 +304,13 @@ HANDLERS: dict[Any, Handler] = {
     any: _interpreted(prelude.any_of),
     all: _interpreted(prelude.all_of),
     filter: _interpreted(prelude.filtered),
-    map: lambda machine, function, *lists: machine.call(
-        prelude.mapped, [function, _zip(machine, *lists)], {}
-    ),
+    map: _map,
     itertools.chain: lambda machine, *sources: machine.call(prelude.chained, [sources], {}),
     iter: lambda machine, value: machine.iterator(value),
     next: _next,
     zip: _zip,
     enumerate: _enumerate,
-    reversed: lambda machine, value: machine.iterator(tuple(machine.lists.flat(value)[::-1])),
+    reversed: lambda machine, value: machine.lists.backwards(value),
     sorted: _sorted,
     range: _range,
     slice: lambda machine, *args: slice(*args),
@@ -299,7 +331,10 @@ HANDLERS: dict[Any, Handler] = {
 }
 
 
-def handler_of(function: Any) -> Handler | None:
-    if isinstance(function, numpy.ufunc):
+def handler_of(function: Any, has_keywords: bool) -> Handler | None:
+    if has_keywords and function in _WITHOUT_KEYWORDS:
+        raise Refusal("it raises TypeError")
+    # One that takes only objects comes from `frompyfunc`, and runs the user's code.
+    if isinstance(function, numpy.ufunc) and not all("O" in types for types in function.types):
         return partial(_pure, function)
     return HANDLERS.get(function)

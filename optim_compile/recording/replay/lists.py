@@ -1,5 +1,6 @@
 """Lists and their iterators. A list that a loop over parameters fills has a value for each kind."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -167,7 +168,10 @@ class Lists:
         if not isinstance(value, ListValue):
             if type(value) is tuple and not (isinstance(index, Var) and self.script.is_plain(value)):
                 return value[self._constant(index)]
-            return self.script.compute(lambda x, at: x[at], value, index, template="{}[{}]")
+            found = self.script.compute(operator.getitem, value, index, template="{}[{}]")
+            if type(value) is tuple and isinstance(found, Var):  # Another item may be no number at all.
+                self.script.fix_type(found)
+            return found
         if place := self._own_place(value, index):
             return place[0][place[1]]
         if value.name and (value.parts is None or value.group) and isinstance(index, (Var, int)):
@@ -230,7 +234,7 @@ class Lists:
         parts, kind = self.flat(value), value.type if isinstance(value, ListValue) else tuple
         if len(parts) == 1 and (model := self.counted(times)):
             return self.each([model], lambda _: parts[0], kind)
-        if (times := self._constant(times)) * len(parts) > _LONGEST_RANGE:
+        if (times := operator.index(self._constant(times))) * len(parts) > _LONGEST_RANGE:
             raise Refusal("its trace is too long")
         return self.new(parts * times, kind)
 
@@ -270,6 +274,7 @@ class Lists:
             if len(items.real) != len(lead.real):
                 raise Refusal(_MISALIGNED)
             self.script.guard("len({}) == len({})", items, lead)
+            items.has_unknown_reads = True
             return self.each([self.positions(lead)], lambda at: self.item(items, at))
 
         return tuple(map(matched, sources))
@@ -279,6 +284,21 @@ class Lists:
         for items in found.lists():
             self.heap.parts_of(items)
         return found
+
+    def enumerated(self, sources: Any, start: Any) -> ListIterator:
+        start, lists = self.script.compute(operator.index, start), self.iterator(sources).lists()
+        if not (lists and lists[0].has_blocks):
+            return self.iterator((Counting(start), sources))
+        positions, outline = self.positions(lists[0], start), lists[0].outline
+        positions.is_current = lambda: lists[0].outline == outline
+        return self.iterator((positions, sources))
+
+    def backwards(self, value: Any) -> ListIterator:
+        parts = list(self.flat(value))
+        copy = self.new(parts[::-1])
+        if isinstance(value, ListValue):
+            copy.is_current = lambda: all(map(operator.is_, parts, self.parts(value)))
+        return self.iterator(copy)
 
     def _values_at(self, sources: Any, at: int, visit: tuple[Scope, int] | None) -> Any:
         if type(sources) is tuple:
@@ -308,6 +328,8 @@ class Lists:
             lists = iterator.lists()
             for items in lists:
                 loops.note_read(items, ("length", items))
+                if items.is_current and not items.is_current():
+                    raise Refusal("it changes a list while it goes through it")
             if not lists or any(iterator.at >= len(items.parts or ()) for items in lists):
                 iterator.sources = ()
                 return DONE

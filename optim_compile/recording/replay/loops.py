@@ -20,6 +20,7 @@ from .values import (
     Refusal,
     Scope,
     Scoped,
+    Super,
     TensorValue,
     Variable,
 )
@@ -63,7 +64,9 @@ class Loops:
     def is_shared(self, value: Any) -> bool:
         if type(value) is tuple:
             return all(map(self.is_shared, value))
-        if isinstance(value, Method):
+        if type(value) is slice:
+            return self.is_shared((value.start, value.stop, value.step))
+        if isinstance(value, (Method, Super)):
             return self.is_shared(value.receiver)
         return not isinstance(value, Scoped) or value.scope is self.script.whole
 

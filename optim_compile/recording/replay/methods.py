@@ -13,6 +13,7 @@ from .values import (
     DictView,
     GradMode,
     ListValue,
+    Outside,
     Refusal,
     Stacked,
     TensorValue,
@@ -105,6 +106,8 @@ def _of_grad_mode(machine: Machine, manager: GradMode, name: str) -> None:
 def call_method(machine: Machine, receiver: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(receiver, TensorValue):
         return _of_tensor(machine, receiver, name, args, kwargs)
+    if isinstance(receiver, Outside):
+        return machine.lists.script.fix(_of_tensor(machine, receiver.value, name, args, kwargs))
     if isinstance(receiver, Stacked):
         return machine.stacks.call(getattr(Tensor, name), [receiver, *args], kwargs)
     if isinstance(receiver, DictValue):

@@ -12,6 +12,7 @@ from .stacks import Stacks
 from .values import (
     MISSING,
     SINGLETON_TYPES,
+    Closure,
     DictValue,
     DictView,
     Function,
@@ -22,6 +23,7 @@ from .values import (
     Outside,
     Position,
     Refusal,
+    SetValue,
     Stacked,
     TensorValue,
     Var,
@@ -66,7 +68,11 @@ class Operators:
             return not self.lists.is_empty(value)
         if isinstance(value, DictValue):
             return bool(self.dicts.keys(value, in_order=False))
-        if isinstance(value, (Function, Method)) or (isinstance(value, SINGLETON_TYPES) and callable(value)):
+        if isinstance(value, SetValue):
+            return bool(value.items)
+        if isinstance(value, (Function, Method, Closure)):
+            return True
+        if isinstance(value, SINGLETON_TYPES) and callable(value) and not hasattr(type(value), "__len__"):
             return True
         if isinstance(value, ObjectValue):
             if type(value.real) is set:
@@ -76,6 +82,8 @@ class Operators:
         return self.script.compute(bool, value)
 
     def is_same(self, a: Any, b: Any) -> bool:
+        if any(isinstance(x, Closure) for x in (a, b)) and a is not None and b is not None:
+            raise Refusal("it does more with its closure than call it")
         if any(isinstance(x, SINGLETON_TYPES) for x in (a, b)):
             return a is b
         if isinstance(a, Loaded) and isinstance(b, Loaded):
@@ -131,6 +139,10 @@ class Operators:
 
     def _on_lists(self, symbol: str, left: Any, right: Any, is_in_place: bool) -> Any:
         lists = self.lists
+        if any(isinstance(x, ListValue) and x.type is range for x in (left, right)) and not (
+            is_in_place and type_of(left) is list
+        ):
+            raise Refusal("it adds or repeats a range")
         if is_in_place and type_of(left) is list:
             if symbol == "*":
                 raise unsupported("repeats in place", left)
@@ -145,6 +157,8 @@ class Operators:
     def contains(self, container: Any, value: Any) -> bool:
         if isinstance(container, DictView) and container.part == "keys":
             container = container.mapping
+        if isinstance(container, SetValue):
+            container = container.items
         if isinstance(container, DictValue):
             return self.dicts.get(container, value) is not MISSING
         if isinstance(container, ObjectValue) and type(container.real) is set:
@@ -170,9 +184,8 @@ class Operators:
         if isinstance(container, ObjectValue) and type(container.real) is numpy.ndarray:
             return self.lists.array_item(container, key)
         if isinstance(container, ObjectValue) and container.type.__module__ == "typing":
-            return Outside(
-                container
-            )  # A function that the step defines has annotations. Nothing may use them.
+            # A function that the step defines has annotations. Nothing may use them.
+            return Outside(container)
         if not self.lists.is_sequence(container):
             raise unsupported("indexes", container)
         return self.lists.item(container, key)

@@ -44,6 +44,11 @@ def first_of(items: Any, default: Any) -> Any:
     return default
 
 
+def mapped_singly(function: Any, items: Any) -> Iterator[Any]:
+    for item in items:
+        yield function(item)
+
+
 def mapped(function: Any, rows: Any) -> Iterator[Any]:
     for row in rows:
         yield function(*row)
@@ -74,9 +79,11 @@ def keys_of(mapping: Any) -> tuple[Any, ...]:
 
 def entries_of(mapping: Any, keys: Any, part: str) -> Iterator[Any]:
     for key in keys:
-        yield key if part == "keys" else mapping[key] if part == "values" else (key, mapping[key])
         if keys_of(mapping) != keys:
             raise RuntimeError
+        yield key if part == "keys" else mapping[key] if part == "values" else (key, mapping[key])
+    if keys_of(mapping) != keys:
+        raise RuntimeError
 
 
 def initialise(instance: object) -> None:

@@ -17,7 +17,7 @@ from ..fusion.tape import Cell, Op
 from .phases import Members, Phases
 from .program import Entry, Gather, needed_for, unary_op, without_writes
 from .script import Expression, Script
-from .values import Refusal, Scope, Stage, Var
+from .values import Block, Refusal, Scope, Stage, Var
 
 _MOST_PROBES = 8
 READS_VALUE = "it reads a tensor's value"
@@ -50,12 +50,21 @@ class PlannedProbe:
             return list(map(self.convert, torch.stack(batch.columns[self.result]).flatten().tolist()))
 
 
-def total_in_order(start: Any, members: Members, terms: Sequence[tuple[int, int]]) -> Any:
-    """Adds up numbers as the loop would. Each of `terms` is a kind, and a place among its members' terms."""
-    found = [(record[0], record[-1][at]) for kind, at in terms for record in members[kind]]
-    for _, term in sorted(found, key=itemgetter(0)):
+def terms_in_order(members: Members, places: Sequence[tuple[int, int]]) -> list[Any]:
+    """The numbers in the loop's order. Each of `places` is a kind, and a place among its members' terms."""
+    found = [(record[0], record[-1][at]) for kind, at in places for record in members[kind]]
+    return [term for _, term in sorted(found, key=itemgetter(0))]
+
+
+def _add_up(terms: Sequence[Any], start: Any) -> Any:
+    """From Python 3.12 on, `sum` rounds less than such a loop does."""
+    for term in terms:
         start = start + term
     return start
+
+
+def _present(number: Any) -> Any:
+    return number.value if isinstance(number, Var) else number
 
 
 class Probes:
@@ -139,12 +148,30 @@ class Probes:
         name = self._script.assign(Expression(text, whole, Stage.LATE))
         return self._script.result(Expression(name, whole, Stage.LATE), next(self._known, estimate))
 
-    def total(self, start: Any, terms: Sequence[tuple[Scope, Any]]) -> Any:
-        """Of Python numbers, one or more from each member."""
-        places, estimate = [], start.value if isinstance(start, Var) else start
-        for kind, term in terms:
-            term = self._script.fix(term) if isinstance(term, Var) and term.stage is Stage.LATE else term
-            places.append((kind.number, len(kind.terms)))
-            kind.terms.append(self._script.expression("{}", term).text)
-            estimate += kind.count * (term.value if isinstance(term, Var) else term)
-        return self._late(self._script.expression("reader.total({}, {})", start, places).text, estimate)
+    def total(self, start: Any, terms: list[tuple[Scope, Any]]) -> Any:
+        """What a loop leaves that adds one or more Python numbers for each member."""
+        return self._total(_add_up, start, [terms])
+
+    def sum_of(self, start: Any, parts: Sequence[Any]) -> Any:
+        """What `sum` gives for the parts of a list of Python numbers."""
+        return self._total(sum, start, [part.pairs if isinstance(part, Block) else part for part in parts])
+
+    def _total(self, add_up: Callable[..., Any], start: Any, parts: Sequence[Any]) -> Any:
+        """Each part is one number, or a list of kinds with a number for each of their members."""
+        fields, operands, estimate = [], [], _present(start)
+        for part in parts:
+            if type(part) is list:
+                fields.append("*reader.terms({})")
+                operands.append([self._place_of(kind, term) for kind, term in part])
+                estimate = _add_up([kind.count * _present(term) for kind, term in part], estimate)
+            else:
+                fields.append("{}")
+                operands.append(part)
+                estimate = estimate + _present(part)
+        template = f"reader.note({{}}([{', '.join(fields)}], {{}}))"
+        return self._late(self._script.expression(template, add_up, *operands, start).text, estimate)
+
+    def _place_of(self, kind: Scope, term: Any) -> tuple[int, int]:
+        term = self._script.fix(term) if isinstance(term, Var) and term.stage is Stage.LATE else term
+        kind.terms.append(self._script.expression("{}", term).text)
+        return kind.number, len(kind.terms) - 1

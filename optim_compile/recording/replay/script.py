@@ -1,15 +1,18 @@
 """Writes down what the interpreter reads and computes, as lines of Python with guards between them."""
 
+import weakref
 from itertools import count
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from ..fusion.forms import NUMBER_TYPES
-from .values import ListValue, Loaded, Refusal, Scope, Stage, Var, is_data, unsupported
+from .values import SINGLETON_TYPES, ListValue, Loaded, Refusal, Scope, Stage, Var, is_data, unsupported
 
 FAIL = "<fail>"  # Each function of a replay has its own way to give up.
+OWN_PACKAGE = __name__.partition(".")[0]
 _MOST_LINES = 40_000
 
 
@@ -17,6 +20,12 @@ class Expression(NamedTuple):
     text: str
     scope: Scope
     stage: Stage
+
+
+def _may_be_dropped(function: FunctionType) -> bool:
+    """Whether it is a lambda or a local function of the user's. Our own may have no other owner."""
+    is_ours = str(function.__globals__.get("__name__")).startswith(f"{OWN_PACKAGE}.")
+    return "<" in function.__qualname__ and not is_ours
 
 
 class Script:
@@ -28,10 +37,20 @@ class Script:
         self._numbers = count()
 
     def constant(self, value: object) -> str:
+        if type(value) is FunctionType and _may_be_dropped(value):
+            return self._weakly_held(value)
         key = value if type(value) is str else id(value)
         name = self._constant_names.setdefault(key, f"c{len(self._constant_names)}")
         self.constants.setdefault(name, value)
         return name
+
+    def _weakly_held(self, function: FunctionType) -> str:
+        """A function can hold tensors. If the user drops it, then the trace fails and does not keep it."""
+        if function not in self.whole.known:
+            call = Expression(f"{self.constant(weakref.ref(function))}()", self.whole, Stage.LOAD)
+            name = self.whole.known[function] = self.assign(call)
+            self.guard_that(call._replace(text=name))
+        return self.whole.known[function]
 
     def new_name(self) -> str:
         if (number := next(self._numbers)) > _MOST_LINES:
@@ -137,6 +156,8 @@ class Script:
                 raise unsupported("computes with", value)
             return value
 
+        if any(map(callable, keywords.values())):
+            raise Refusal("it passes a function to a built-in one")
         result = function(*present(operands), **{key: present(self.fix(x)) for key, x in keywords.items()})
         if not has_vars:
             return self._as_constant(result)
@@ -161,13 +182,14 @@ class Script:
                 known[text] = Var(expression.scope, self.assign(expression), value, expression.stage)
             elif type(value) is tuple:
                 name = self.assign(expression)
-                self.guard_that(expression._replace(text=f"len({name}) == {len(value)}"))
+                test = f"type({name}) is tuple and len({name}) == {len(value)}"
+                self.guard_that(expression._replace(text=test))
                 items = (
                     self.result(expression._replace(text=f"{name}[{at}]"), x) for at, x in enumerate(value)
                 )
                 known[text] = tuple(items)
             else:
-                test = "is" if type(value) is bool or value is None else "=="
+                test = "is" if isinstance(value, SINGLETON_TYPES) else "=="
                 known[text] = self._as_constant(value)
                 self.guard_that(expression._replace(text=f"({text}) {test} {self.constant(value)}"))
         return known[text]

@@ -8,11 +8,11 @@ from types import FunctionType
 
 from optim_compile.runtime.checks import checks
 
+from .script import OWN_PACKAGE
 from .trace import Trace
 from .tracing import Settings, StepCall
 
 _MOST_KEYS, _MOST_TRACES = 64, 4
-_PACKAGE = __name__.partition(".")[0]
 _shared: dict[Hashable, list[Trace]] = {}
 
 
@@ -25,7 +25,7 @@ def _outlives_optimizers(value: object) -> bool:
     """A function or a class that was defined inside a call may hold the user's tensors."""
     if not isinstance(value, (FunctionType, type)) or "<locals>" not in value.__qualname__:
         return True
-    return value.__module__.startswith(f"{_PACKAGE}.")
+    return value.__module__.startswith(f"{OWN_PACKAGE}.")
 
 
 def offer(call: StepCall, settings: Settings, trace: Trace) -> None:

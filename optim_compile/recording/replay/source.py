@@ -65,7 +65,7 @@ class Commit:
             if value.scope is not self.scope and self.outer:
                 return self.outer.spell(value)
             return self.built.get(value) or self._build(value)
-        if type(value) is frozenset or not (is_data(value) or isinstance(value, SINGLETON_TYPES)):
+        if not (is_data(value) or isinstance(value, SINGLETON_TYPES)):
             raise unsupported("stores or returns", value)
         return self.script.constant(value)
 
@@ -107,11 +107,18 @@ class KindSource:
     read: list[int]
 
 
+def _identity(value: Loaded) -> str:
+    """An object and its `__dict__` count as one."""
+    return str(getattr(value, "dict_name", None) or value.name)
+
+
 def _objects(scope: Scope) -> tuple[list[str], list[str]]:
     """The names of the objects that it changes, and of those that it only reads."""
-    written = dict.fromkeys(str(write.target.name) for write in scope.writes)
-    read = [x for x in scope.loaded.values() if not isinstance(x, TensorValue) or x.is_asked]
-    return list(written), [str(x.name) for x in read if x.name not in written]
+    loaded = scope.loaded.values()
+    written = dict.fromkeys(write.target for write in scope.writes)
+    written |= dict.fromkeys(x for x in loaded if isinstance(x, DictValue) and x.has_parameter_keys)
+    read = [x for x in loaded if x not in written and (not isinstance(x, TensorValue) or x.is_asked)]
+    return list(map(_identity, written)), list(map(_identity, read))
 
 
 def _kind_source(kind: Scope, commit: Commit) -> KindSource:
@@ -147,7 +154,7 @@ def _sorter(kind: Scope, source: KindSource, script: Script) -> list[str]:
     body = [line.replace(FAIL, f"failed[at].append({number}); continue") for number, line in enumerate(body)]
     return [
         f"def sort_{kind.number}(positions, params, grads, states, members, numbers, failed, reader):",
-        *_indented([" = ".join([*(f"last_{name}" for name in inputs), "row", "-1"]), "for at in positions:"]),
+        *_indented([*(f"last_{name} = None" for name in inputs), "row = -1", "for at in positions:"]),
         *_indented(["try:", *_indented(body), "except Exception as error:"], 2),
         *_indented(
             [

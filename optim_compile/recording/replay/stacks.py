@@ -13,20 +13,14 @@ from torch import Tensor
 from ..fusion import elementwise
 from ..fusion.forms import SPELLINGS
 from .lists import Lists
-from .values import Block, ListValue, Refusal, Stacked, TensorValue
+from .values import ListValue, Refusal, Stacked, TensorValue
 
 _NOT_PER_ITEM = {*elementwise.SIZED_FILLS, *elementwise.FROM_NUMBER}
 _MIXES = "a torch call is given tensors of several parameters"
 
 
 def _items_of(items: ListValue) -> list[Any]:
-    parts = items.parts or ()
-    return [
-        x
-        for part in parts
-        for own in (part.values.values() if isinstance(part, Block) else [[part]])
-        for x in own
-    ]
+    return [value for stretch in items.stretches for _, value in stretch]
 
 
 class Stacks:

@@ -23,7 +23,7 @@ from .loops import CARRIED, Loops, Terms
 from .probes import Probes
 from .program import Entry, Gather
 from .script import Expression
-from .values import Block, ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
+from .values import ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
 
 _NO_LAYOUT = Layout((), (), torch.float32, torch.device("meta"))
 _MOST_SHARED_TENSORS = 400
@@ -260,6 +260,12 @@ class Tensors:
         if len({layout.device for layout in layouts}) > 1:
             raise Refusal("it combines values from several devices")
         dtype = reduce(torch.promote_types, [layout.dtype for layout in layouts], at_least)
+        dtypes = dict.fromkeys(layout.dtype for layout in layouts)
+        # If there are several, the result's dtype depends on which kinds have members.
+        for own in dtypes if len(dtypes) > 1 else ():
+            owners = [term.scope for term in terms if term.cell.layout.dtype == own]
+            if whole not in owners:
+                self.script.require_members(owners)
         result = whole.tape.new_cell(Layout(shape, (1,) * len(shape), dtype, layouts[0].device))
         self.entries.append(
             (whole, Gather([[(scope.number, x.cell) for scope, x in own] for own in stretches], result))
@@ -269,12 +275,7 @@ class Tensors:
     def stack(self, items: ListValue) -> TensorValue:
         if self.loops.scope is not self.script.whole:
             raise Refusal("it loops over all parameters for each parameter")
-        stretches = [
-            [(kind, x) for kind, values in part.values.items() for x in values]
-            if isinstance(part, Block)
-            else [(self.script.whole, part)]
-            for part in items.parts or ()
-        ]
+        stretches = items.stretches
         owners = [scope for stretch in stretches for scope, _ in stretch]
         count = self.script.count_of([(x, 1) for x in owners if x.group], sum(not x.group for x in owners))
         return self._gather(stretches, (self.script.fix(count),))

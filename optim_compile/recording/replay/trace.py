@@ -16,7 +16,7 @@ from ..account import Account
 from ..fusion.running import Batch, Runner
 from ..fusion.tape import Cell
 from .phases import Phases
-from .probes import PlannedProbe, Probe, total_in_order
+from .probes import PlannedProbe, Probe, terms_in_order
 from .program import Entry, needed_for
 from .source import Source
 from .values import Group, Scope
@@ -136,9 +136,13 @@ class Attempt:
         self.late_values += probe.values(self.shared)
         return self.late_values[-1]
 
-    def total(self, start: Any, terms: Sequence[tuple[int, int]]) -> Any:
-        self.late_values.append(total_in_order(start, self.members, terms))
-        return self.late_values[-1]
+    def terms(self, places: Sequence[tuple[int, int]]) -> list[Any]:
+        return terms_in_order(self.members, places)
+
+    def note(self, total: Any) -> Any:
+        """If an estimate of it has misled the trace, then the next round of tracing gets this value."""
+        self.late_values.append(total)
+        return total
 
     def finish(self) -> None:
         """Checks what depends on all members together."""
@@ -152,7 +156,7 @@ class Attempt:
             firsts.append(members[0][0] if members else math.inf)
         try:
             found = self.checked.finish(counts, firsts, self)
-        except (ArithmeticError, ValueError, TypeError, LookupError):  # The step would raise too.
+        except (ArithmeticError, ValueError, TypeError, LookupError, Warning):  # The step would raise too.
             return
         if found is not None:
             self._set_numbers(found[0])

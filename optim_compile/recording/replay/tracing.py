@@ -1,6 +1,7 @@
 """Traces a step, and again with more kinds of parameters until every parameter fits one."""
 
 from collections.abc import Callable, Hashable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -66,11 +67,10 @@ def _interpret(interpreter: Interpreter, call: StepCall) -> Any:
     except (ReachedClosure, FreedStorage):
         raise
     except Exception as error:
-        refusal = Refusal(
-            error if isinstance(error, (Refusal, Unrecordable)) else f"it raises {first_line(error)}"
+        reason = (
+            str(error) if isinstance(error, (Refusal, Unrecordable)) else f"it raises {first_line(error)}"
         )
-        refusal.frames = interpreter.place_in_source()
-        raise refusal from error
+        raise Refusal(reason, interpreter.place_in_source()) from error
 
 
 def trace_prologue(call: StepCall) -> Callable[..., Any]:
@@ -80,6 +80,8 @@ def trace_prologue(call: StepCall) -> Callable[..., Any]:
         _interpret(interpreter, call)
     except ReachedClosure:
         return prologue_of(interpreter.script)
+    finally:
+        interpreter.close()
     raise Refusal("it does not simply call its closure once, at the start")
 
 
@@ -112,24 +114,31 @@ def _plan(
     trace.account = account_of(attempt, script, call.params)
 
 
+def _try_trace(interpreter: Interpreter, call: StepCall, settings: Settings, runner: Runner) -> Attempt:
+    """One round. The attempt has no commit if a parameter fits no kind, or an estimate was too far off."""
+    result, groups, tensors = _interpret(interpreter, call), interpreter.heap.groups, interpreter.tensors
+    try:
+        source = source_of(interpreter.script, groups, result)
+    except RecursionError:
+        raise Refusal("it stores a container that holds itself") from None
+    attempt = Trace(source, groups, tensors.entries, tensors.probes.made).attempt(*call[1:], runner)
+    if attempt is None:
+        raise Refusal("it reads or computes a value that is not the same twice")
+    if attempt.commit:
+        _plan(attempt, source, interpreter, call, settings)
+    return attempt
+
+
 def trace_step(call: StepCall, settings: Settings, runner: Runner) -> Attempt:
     samples, late_values, parameter_ids = Samples(), list[Any](), set(map(id, call.params))
     for number in range(_MOST_ROUNDS):
-        interpreter = Interpreter(samples, parameter_ids, late_values)
-        result, groups, tensors = _interpret(interpreter, call), interpreter.heap.groups, interpreter.tensors
-        try:
-            source = source_of(interpreter.script, groups, result)
-        except RecursionError:
-            raise Refusal("it stores a container that holds itself") from None
-        attempt = Trace(source, groups, tensors.entries, tensors.probes.made).attempt(*call[1:], runner)
-        if attempt is None:
-            raise Refusal("it computes a number that is not equal to itself")
+        with closing(Interpreter(samples, parameter_ids, late_values)) as interpreter:
+            attempt = _try_trace(interpreter, call, settings, runner)
         if attempt.commit:
-            _plan(attempt, source, interpreter, call, settings)
             return attempt
         refined = _refined(attempt, by_shape=number >= 2)
         is_stuck = refined == samples and attempt.late_values == late_values
-        if is_stuck or sum(map(len, refined.values())) > _MOST_KINDS + 2 * len(groups):
+        if is_stuck or sum(map(len, refined.values())) > _MOST_KINDS + 2 * len(attempt.trace.groups):
             break
         samples, late_values = refined, attempt.late_values
     raise Refusal(_TOO_DIFFERENT)

@@ -4,6 +4,7 @@ A constant stands for itself, and a tuple is a tuple of values. Everything else 
 step as a whole, or one kind of parameter, for which it stands for a value of each member.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
@@ -22,7 +23,9 @@ from ..fusion.tape import Cell, Tape
 class Refusal(Exception):
     """No trace can stand in for this step. The message says why, as a clause."""
 
-    frames: Frames = ()
+    def __init__(self, reason: str, frames: Frames = ()) -> None:
+        super().__init__(reason)
+        self.frames = frames
 
 
 class Marker(Enum):
@@ -42,10 +45,20 @@ SINGLETON_TYPES = (
 _DATA_TYPES = NUMBER_TYPES | {*EQUAL_TYPES, *SINGLETON_TYPES[:6], torch.Size, torch.finfo, torch.iinfo}
 
 
+def _is_plain_enum(cls: type) -> bool:
+    """Whether its special methods are all Python's own."""
+    return cls is not Marker and all(
+        method.__module__ == Enum.__module__
+        for base in cls.__mro__
+        for name, method in vars(base).items()
+        if name.startswith("__") and type(method) is FunctionType and name != "__annotate_func__"
+    )
+
+
 def is_data(value: object) -> bool:
     """Whether it is a constant on which no operator runs the user's code."""
     if isinstance(value, Enum):
-        return type(value) is not Marker and type(value).__eq__ in (object.__eq__, str.__eq__, int.__eq__)
+        return _is_plain_enum(type(value))
     return type(value) in _DATA_TYPES or type(value) in (
         type,
         FunctionType,
@@ -71,7 +84,7 @@ class Scope:
     count: int = 1
     number: int = -1
     lines: dict[Stage, list[str]] = field(default_factory=lambda: {stage: [] for stage in Stage})
-    known: dict[str, Any] = field(default_factory=dict)  # A replay writes nothing, so expressions repeat.
+    known: dict[object, Any] = field(default_factory=dict)  # A replay writes nothing, so expressions repeat.
     loaded: dict[int, "Loaded"] = field(default_factory=dict)  # It has each object by its id.
     maths_inputs: dict[str, None] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
@@ -140,6 +153,10 @@ class Block:
     filled_by: object = None
 
     @property
+    def pairs(self) -> list[tuple[Scope, Any]]:
+        return [(kind, value) for kind, values in self.values.items() for value in values]
+
+    @property
     def outline(self) -> tuple[tuple[Scope, int], ...]:
         return tuple((kind, len(values)) for kind, values in self.values.items())
 
@@ -150,10 +167,17 @@ class ListValue(Loaded):
     type: Any = list
     group: Group | None = None
     has_unknown_reads: bool = False  # If so, it was read at an index that a replay computes.
+    # An iterator may go through a copy, where Python's would see changes. This tells whether there are none.
+    is_current: Callable[[], bool] | None = None
 
     @property
     def has_blocks(self) -> bool:
         return any(isinstance(part, Block) for part in self.parts or ())
+
+    @property
+    def stretches(self) -> list[list[tuple[Scope, Any]]]:
+        """The values of each part, and the scope for which each stands."""
+        return [part.pairs if isinstance(part, Block) else [(self.scope, part)] for part in self.parts or ()]
 
     @property
     def outline(self) -> tuple[object, ...]:
@@ -198,6 +222,31 @@ class DictView(Scoped):
 class ObjectValue(Loaded):
     type: Any
     attributes: dict[str, Any] = field(default_factory=dict)
+    dict_name: str | None = None  # It holds the `__dict__` in a replay, which is another way to change it.
+
+
+@dataclass(eq=False)
+class SetValue:
+    """A set that the step builds from constants. It can only be asked what it holds."""
+
+    items: frozenset[Any]
+
+
+class ClosureResult:
+    """It is passed to a traced step in place of a closure that has run already."""
+
+    def __init__(self, loss: object = None) -> None:
+        self.loss = loss
+
+    def __call__(self) -> object:
+        return self.loss
+
+
+@dataclass(eq=False)
+class Closure:
+    """The step's closure. A trace never sees the real one, so it can only be called or tested for None."""
+
+    result: ObjectValue
 
 
 @dataclass(eq=False)
@@ -248,7 +297,7 @@ class GradMode(Scoped):
     """A context manager that sets the grad mode, or does nothing if `mode` is None."""
 
     mode: bool | None
-    before: bool | None = None
+    before: bool | None = None  # It is set while the manager has a mode to restore.
 
 
 def type_of(value: Any) -> type:
@@ -264,6 +313,10 @@ def type_of(value: Any) -> type:
         return dict if isinstance(value, DictValue) else FunctionType
     if isinstance(value, Outside) and isinstance(value.value, TensorValue):
         return type_of(value.value)
+    if isinstance(value, SetValue):
+        return set
+    if isinstance(value, Closure):
+        raise Refusal("it does more with its closure than call it")
     if isinstance(value, (Scoped, Outside, Method, Super)):
         raise Refusal("it asks for the type of a value that a trace does not keep")
     return type(value)
