@@ -87,7 +87,9 @@ def power(base, exponent):
     size = tl.where(fractions == 0, tl.floor(size + 0.5), size)
     size = tl.where(exponent == 0, 1.0, tl.where(exponent == 1, tl.abs(base), size))
     signed = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
-    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
+    root = tl.where(base == 0, size, tl.where(base == -float("inf"), size, float("nan")))
+    is_negative = base.to(tl.int64, bitcast=True) < 0
+    return tl.where(is_negative, tl.where(tl.floor(exponent) == exponent, signed, root), size)
 
 
 @jit
