@@ -288,6 +288,16 @@ def test_every_reduction(family, dtypes, route):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", [(), (1,)], ids=["0-d", "1-d"])
+@pytest.mark.parametrize("family", ["operators", "scales", "masks", "copies"])
+def test_every_spelling_on_a_single_value(family, shape):
+    options = {"is_exact": False, "dtypes": (BF16, F32)}  # Torch's loop for a few elements rounds more often.
+    # Such a kernel takes `s` for an element, so torch keeps the ops that take it for a number.
+    expressions = [x for x in ELEMENTWISE[family] if not re.search(r"(alpha|value)=s|fill_\(m, s", x)]
+    assert compare_expressions(expressions, Route.REPLAYED, [shape], **options)[1]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ELEMENTWISE | REDUCTIONS)
 def test_every_spelling_in_triton(family):
     expressions = (ELEMENTWISE | REDUCTIONS)[family][::2]
@@ -417,6 +427,13 @@ def test_an_error_from_a_number_comes_where_eager_raises_it(route, fail):
         with pytest.raises(RuntimeError):
             optimizer.step()
     torch.testing.assert_close(*(x.param_groups[0]["params"] for x in (ours, eager)))
+
+
+def test_a_result_is_made_on_its_own_device_and_not_on_the_parameters():
+    tape = Tape()
+    tape.model, result = (tape.new_cell(Layout((3,), (1,), F32, torch.device(x))) for x in ("meta", "cpu"))
+    batch = running.Batch([[torch.empty(5, device="meta")], None], [()], [0])
+    assert Layout.of(running._allocate(result, batch)[0]) == Layout.of(torch.empty(5))
 
 
 def test_a_counter_on_the_cpu_leaves_cuda_tensors_in_one_kernel(monkeypatch):

@@ -216,19 +216,27 @@ def _call_of(form: Form, result: Result, written: list[int]) -> Call | None:
     call = elementwise.canonical(name, args, kwargs, is_method, lambda x: isinstance(x, NumberSlot))
     if call is None and len(tensors) == 1:
         call = reducing.canonical(name, args, kwargs, form.layouts[0], result.layout)
-    if call is None or result.layout.dtype not in (*REAL_DTYPES, torch.bool) or kwargs.get("pin_memory"):
+    if call is None or kwargs.get("pin_memory") or not _computes_as_torch(call, result.layout):
         return None
-    if call.name == "pow" and call.args[1] in (-0.5, 3, -2):
-        if result.layout.dtype.itemsize == 2:  # Torch rounds within these, in a way that varies.
-            return None
-        if call.args[1] == -0.5:  # Torch takes a root, which differs from a power at -0 and at -inf.
-            call = Call("rsqrt", call.args[:1], {})
     if kwargs.get("out") is not None and call.name not in (*elementwise.COMPARISONS, "same"):
         # Torch rounds to the operands' dtype before it stores, which a kernel does only if `out` has that.
         read = [form.layouts[x.index] for x in call.leaves if isinstance(x, TensorSlot)]
         deciding = [layout for layout in read if layout.shape] or read
-        return call if any(layout.dtype == result.layout.dtype for layout in deciding) else None
-    return call
+        if not any(layout.dtype == result.layout.dtype for layout in deciding):
+            return None
+    # Torch takes a root for this exponent, which differs from a power at -0 and at -inf.
+    return Call("rsqrt", call.args[:1], {}) if call.name == "pow" and call.args[1] == -0.5 else call
+
+
+def _computes_as_torch(call: Call, result: Layout) -> bool:
+    if result.dtype == torch.bool:
+        return call.name not in ("sign", *reducing.FUNCTIONS) and "alpha" not in call.kwargs
+    if call.name == "pow" and result.dtype.itemsize == 2:
+        # Torch rounds within these powers, and on a CPU it takes no root of a float16.
+        is_root = call.args[1] == 0.5 and result.dtype == torch.float16 and result.device.type == "cpu"
+        if is_root or call.args[1] in (-0.5, 3, -2):
+            return False
+    return result.dtype in REAL_DTYPES
 
 
 def _common_dtype(form: Form, call: Call, result: Layout) -> torch.dtype:

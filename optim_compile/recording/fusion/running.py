@@ -1,6 +1,6 @@
 """Runs plans on real tensors. Stages that have the same kernel share a launch, whatever their plans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -39,6 +39,12 @@ class Batch:
     def part(self, start: int, stop: int) -> "Batch":
         columns = [column and column[start:stop] for column in self.columns]
         return Batch(columns, self.numbers, self.rows[start:stop], self.shared)
+
+    def adopt_results(self, parts: list["Batch"]) -> None:
+        """Takes over the tensors that its parts have made and kept."""
+        for index, column in enumerate(parts[0].columns):
+            if column and self.columns[index] is None:
+                self.columns[index] = [tensor for part in parts for tensor in part.columns[index]]
 
 
 Job = tuple[Plan, Batch]
@@ -80,7 +86,7 @@ def _allocate(cell: Cell, batch: Batch) -> list[Tensor]:
     layout, model = cell.layout, cell.tape.model
     if model is None or layout.size == 1:
         return [layout.empty() for _ in batch.rows]
-    return [torch.empty_like(x, dtype=layout.dtype) for x in batch.columns[model.index]]
+    return [torch.empty_like(x, dtype=layout.dtype, device=layout.device) for x in batch.columns[model.index]]
 
 
 def _scalars_of(stage: KernelStage, plan: Plan, batch: Batch) -> tuple[list[Any], Sequence[int]]:
@@ -97,33 +103,40 @@ def _scalars_of(stage: KernelStage, plan: Plan, batch: Batch) -> tuple[list[Any]
     return list(own), range(len(batch.rows))
 
 
+def _run_in_torch(parts: list[tuple[KernelStage, Plan, Batch]], rejected: Container[int]) -> None:
+    """A launch rejects a row only if an op has laid out its result by chance, or by value."""
+    rows = [(*part, at) for part in parts for at in range(len(part[2].rows))]
+    for row, (stage, plan, batch, at) in enumerate(rows):
+        if row in rejected:
+            _run_torch_stage(TorchStage(stage.ops, [()] * len(stage.ops)), plan, batch.part(at, at + 1))
+
+
 def _waves(jobs: list[Job]) -> Iterator[list[Job]]:
-    """Each wave is run to its end before the next starts."""
-    wave, room = list[Job](), 0
+    """Each wave is run to its end before the next starts. A batch may be split among several."""
+    wave: list[Job] = []
+    filled = 0
     for plan, batch in jobs:
         inputs = [column for column in batch.columns if column] if plan.has_temporaries else ()
         if not inputs:
             wave.append((plan, batch))
             continue
-        lead, start, parts = max(inputs, key=lambda column: column[0].numel()), 0, []
-        whole = _WAVE_ELEMENTS.get(lead[0].device.type, _WAVE_ELEMENTS_ON_GPU)
-        for at, tensor in enumerate(lead):
-            if room and room + tensor.numel() > whole:
+        largest, start, parts = max(inputs, key=lambda column: column[0].numel()), 0, []
+        capacity = _WAVE_ELEMENTS.get(largest[0].device.type, _WAVE_ELEMENTS_ON_GPU)
+        for at, size in enumerate(map(Tensor.numel, largest)):
+            if filled and filled + size > capacity:
                 if at > start:
                     parts.append(batch.part(start, at))
                     wave.append((plan, parts[-1]))
                 yield wave
-                wave, room, start = [], 0, at
-            room += tensor.numel()
+                wave, filled, start = [], 0, at
+            filled += size
         if not parts:
             wave.append((plan, batch))
             continue
-        parts.append(batch.part(start, len(lead)))
+        parts.append(batch.part(start, len(largest)))
         yield [*wave, (plan, parts[-1])]
-        wave, room = [], 0
-        for index, column in enumerate(parts[0].columns):
-            if column and batch.columns[index] is None:
-                batch.columns[index] = [tensor for part in parts for tensor in part.columns[index]]
+        wave, filled = [], 0
+        batch.adopt_results(parts)
     yield wave
 
 
@@ -174,7 +187,10 @@ class Runner:
 
     def _launch(self, key: LaunchKey, parts: list[tuple[KernelStage, Plan, Batch]]) -> None:
         sources: list[list[Tensor]] = [[] for _ in key.signature.columns]
-        scalars, scalar_rows, bumped, offset = list[Any](), list[int](), list[Tensor](), 0
+        scalars: list[Any] = []
+        scalar_rows: list[int] = []
+        bumped: list[Tensor] = []
+        offset = 0  # The earlier parts have this many rows of scalars.
         for stage, plan, batch in parts:
             columns = batch.columns
             for cell in stage.outputs:
@@ -195,13 +211,8 @@ class Runner:
             launch.run(scalars)
         finally:
             launch.release()
-        for stage, plan, batch in parts:
-            count = len(batch.rows)
-            for row in rejected:  # Only an op that lays out its result by chance, or by value, leads here.
-                if 0 <= row < count:
-                    _run_torch_stage(
-                        TorchStage(stage.ops, [()] * len(stage.ops)), plan, batch.part(row, row + 1)
-                    )
-            rejected = rejected and {row - count: reason for row, reason in rejected.items()}
+        if rejected:
+            _run_in_torch(parts, rejected)
+        for stage, _, batch in parts:
             for index in stage.dropped:
                 batch.columns[index] = None
