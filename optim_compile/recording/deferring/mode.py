@@ -18,9 +18,11 @@ from optim_compile.runtime.checks import checks
 from ..costs import Tally
 from ..fusion import foreach
 from ..fusion.forms import SPELLINGS, Unrecordable
+from ..fusion.layout import is_plain
 from . import escapes
 from .calls import Recogniser
 from .pending import Pending, Plans
+from .profiling import switches_for
 
 # What `as_tensor` does with a tensor depends on the default device.
 _DEFERRABLE = frozenset(SPELLINGS) - {torch.as_tensor}
@@ -39,6 +41,7 @@ class Deferral(TorchFunctionMode):
         self._is_on = False
         self._is_busy = False  # If it is set, the running code is ours and not the step's.
         self._listener: Any = None  # While it is on, this is its profile function.
+        self._events: Any = None  # These are the switches for that function.
         self._held_interrupt: Callable[[], object] | None = None
         self.has_given_address = False
 
@@ -94,6 +97,7 @@ class Deferral(TorchFunctionMode):
             if not dispatching.holds_function_mode(self):
                 self.__enter__()
             self._is_on, self._listener = True, self._on_event
+            self._events = switches_for(self._listener)
             sys.setprofile(self._listener)
 
     def _stop(self, is_final: bool = False) -> None:
@@ -101,7 +105,7 @@ class Deferral(TorchFunctionMode):
         try:
             if sys.getprofile() == self._on_event:
                 sys.setprofile(None)
-            self._is_on, self._listener = False, None
+            self._is_on, self._listener, self._events = False, None, None
             # Until the step ends, it keeps its place under any mode that the step has entered.
             if is_final or dispatching.top_function_mode() is self:
                 dispatching.remove_function_mode(self)
@@ -124,7 +128,7 @@ class Deferral(TorchFunctionMode):
         if event != "c_call" or self._is_busy:
             return
         self.tally.builtin_calls += 1
-        if not self._is_on:  # The step has saved this function, and put it back later.
+        if not self._is_on:  # The step has given an address away, or has put back a saved profile function.
             sys.setprofile(None)
         elif function is dispatching.dynamo_switch:
             self._stop()
@@ -138,19 +142,18 @@ class Deferral(TorchFunctionMode):
         self.tally.calls += 1
         self._is_busy = True
         try:
+            # A subclass might read other tensors even for one of these.
             if func in escapes.NEED_NO_VALUES and args and type(args[0]) in _PLAIN_TYPES:
                 return func(*args, **kwargs)
             if sys.getprofile() is not self._listener:  # The step has started a profiler of its own.
                 self._is_on = False
                 self._pending.flush()
                 return func(*args, **kwargs)
-            sys.setprofile(None)
+            (events := self._events).suspend()
             try:
                 return self._handle(func, args, kwargs)
             finally:
-                self._is_on = not self.has_given_address
-                if self._is_on:
-                    sys.setprofile(self._listener)
+                events.resume()
         finally:
             self._is_busy = False
             if self._held_interrupt:
@@ -158,6 +161,8 @@ class Deferral(TorchFunctionMode):
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
+        if func in escapes.NEED_NO_VALUES and args and is_plain(args[0]):
+            return func(*args, **kwargs)
         try:
             if func in _DEFERRABLE:
                 if (result := self._defer(func, values, kwargs)) is not None:
@@ -166,7 +171,8 @@ class Deferral(TorchFunctionMode):
                 return self._unroll(func, args, kwargs)
         except Unrecordable:
             pass
-        self.has_given_address |= func in escapes.GIVE_ADDRESSES
+        if func in escapes.GIVE_ADDRESSES:
+            self.has_given_address, self._is_on = True, False
         if self._pending.runs:
             self._wait_for(func, values)
         return func(*args, **kwargs)

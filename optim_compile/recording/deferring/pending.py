@@ -31,7 +31,8 @@ class _Memory:
     __slots__ = ("is_written", "runs", "slots", "storage")
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self.storage, self.runs = weakref.ref(storage), dict["_Run", None]()
+        self.storage = weakref.ref(storage)
+        self.runs: _Runs = {}
         self.slots: list[_Slot] = []  # It has one for each offset and layout with which it is used.
         self.is_written = False  # If it is set, there is one run and one slot.
 
@@ -55,9 +56,18 @@ class _Run:
     __slots__ = ("memories", "ops", "shape")
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self.memories = shape, dict[_Memory, None]()
+        self.shape = shape
+        self.memories: dict[_Memory, None] = {}
         # Each op has its place in the step, its effect, its operands and new result, and its numbers.
         self.ops: list[tuple[int, Effect, list[_Slot], Sequence[Any]]] = []
+
+
+_Runs = dict[_Run, None]  # This is a set that keeps its order.
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    tally: Tally  # This is what each run with the plan adds to the step's.
 
 
 class _Outline(NamedTuple):
@@ -67,8 +77,8 @@ class _Outline(NamedTuple):
     slots: tuple[int, ...]  # This has the operands and the new result of each op in turn.
     kept: tuple[int, ...]  # These results can still be read.
 
-    def plan(self, backend: str | None, fuses: bool) -> Plan:
-        tape, ops, slots, number_count = Tape(), [], iter(self.slots), 0
+    def planned(self, backend: str | None, fuses: bool) -> _Planned:
+        tape, ops, slots, number_count, tally = Tape(), [], iter(self.slots), 0, Tally()
         for effect in self.effects:
             operands: list[Cell] = []
             for layout, slot in zip(effect.form.layouts, slots):
@@ -78,40 +88,43 @@ class _Outline(NamedTuple):
             places = range(number_count, number_count + len(effect.form.number_types))
             number_count = places.stop
             ops.append(tape.op(effect, operands, places, effect.written))  # Versions have been bumped.
-        return Plan(tape, ops, {tape.cells[slot] for slot in self.kept}, backend, fuses, starts_state=False)
+            tally.add_op(effect)
+        plan = Plan(tape, ops, {tape.cells[slot] for slot in self.kept}, backend, fuses, starts_state=False)
+        tally.add_run(plan)
+        return _Planned(plan, tally)
 
 
 class Plans:
     """An optimizer's plans, by the runs that they serve."""
 
     def __init__(self, backend: str | None) -> None:
-        self._backend, self._plans, self.runner = backend, dict[_Outline, Plan](), Runner()
+        self._backend, self._plans, self.runner = backend, dict[_Outline, _Planned](), Runner()
         self._kernels: set[object] = set()
         self.obstacle: str | None = None  # This says why a kernel could not be built.
         self.is_building = False
 
-    def get(self, outline: _Outline) -> Plan:
-        if (plan := self._plans.get(outline)) is not None:
-            return plan
+    def get(self, outline: _Outline) -> _Planned:
+        if (planned := self._plans.get(outline)) is not None:
+            return planned
         try:
             self.is_building = True
             with dispatching.shown_to_function_modes():  # Tracing a kernel relies on some.
-                plan = outline.plan(self._backend, fuses=len(self._kernels) < _MOST_KERNELS)
+                planned = outline.planned(self._backend, fuses=len(self._kernels) < _MOST_KERNELS)
         finally:
             self.is_building = False
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[outline] = plan
+        self._plans[outline], plan = planned, planned.plan
         self._kernels.update(stage.key for stage in plan.stages if isinstance(stage, KernelStage))
         self.obstacle = self.obstacle or plan.build_failure
-        return plan
+        return planned
 
 
 class Pending:
     def __init__(self, plans: Plans, tally: Tally) -> None:
         self._plans, self._tally, self._count = plans, tally, 0
         self._memories: dict[int, _Memory] = {}  # They are found by the ids of their storages.
-        self.runs: dict[_Run, None] = {}
+        self.runs: _Runs = {}
         self.new_bytes = 0  # The step has made tensors of about this size since old runs were last flushed.
 
     def _find(self, storage: UntypedStorage) -> _Memory | None:
@@ -129,7 +142,9 @@ class Pending:
 
     def _run_for(self, effect: Effect, tensors: list[Tensor], storages: list[UntypedStorage]) -> _Run:
         """Of the runs that the op has to follow, this merges those that it can join, and flushes the rest."""
-        joined, flushed, shares_elements = dict[_Run, None](), dict[_Run, None](), dict[_Run, None]()
+        joined: _Runs = {}
+        flushed: _Runs = {}
+        shares_elements: _Runs = {}
         for at, layout in enumerate(effect.form.layouts):
             if (memory := self._find(storages[at])) is None:
                 continue
@@ -194,7 +209,6 @@ class Pending:
         self._count += 1
         self.runs[run] = None
         run.ops.append((self._count, effect, slots, numbers))
-        self._tally.add_op(effect)
         return result
 
     def _take(self, run: _Run) -> tuple[_Outline, list[Tensor | None], tuple[Any, ...]]:
@@ -221,20 +235,21 @@ class Pending:
             alike: dict[_Outline, list[Any]] = {}
             for outline, *row in map(self._take, runs):
                 alike.setdefault(outline, []).append(row)
-            plans: dict[_Outline, Plan] = {}
+            plans: dict[_Outline, _Planned] = {}
             try:
                 for outline in alike:
                     plans[outline] = self._plans.get(outline)
             finally:  # If a build is interrupted, the ops must still take effect.
-                self._run([(plans.get(x) or x.plan(None, fuses=False), rows) for x, rows in alike.items()])
+                self._run([(plans.get(x) or x.planned(None, fuses=False), rows) for x, rows in alike.items()])
 
-    def _run(self, work: list[tuple[Plan, list[Any]]]) -> None:
+    def _run(self, work: list[tuple[_Planned, list[Any]]]) -> None:
         jobs = []
-        for plan, rows in work:
+        for (plan, tally), rows in work:
             tensors, numbers = zip(*rows)
             columns = [None if column[0] is None else list(column) for column in zip(*tensors)]
             jobs.append((plan, Batch(columns, list(numbers), range(len(rows)))))
-            for _ in rows:
-                self._tally.add_run(plan)
+            self._tally.runs += len(rows)
+            self._tally.ops += tally.ops * len(rows)
+            self._tally.saved += tally.saved * len(rows)
         self._tally.launches += len(jobs)
         self._plans.runner.run(jobs)
