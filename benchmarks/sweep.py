@@ -114,8 +114,11 @@ def elementwise_bytes(trial: Trial) -> int:
 
 def measure(make: MakeOptimizer, problem: ToyProblem, counts_bytes: bool) -> dict[str, Any]:
     """With default settings. The speed-up is eager's median step over the compiled one's, interleaved."""
-    makers = {"eager": make, "compiled": lambda params: oc.compile(make(params))}
-    trials = {label: problem.trial(own).train(SETTLING_STEPS) for label, own in makers.items()}
+    try:
+        trials = {"eager": problem.trial(make).train(SETTLING_STEPS)}
+    except Exception:  # The class does not take these shapes.
+        return {}
+    trials["compiled"] = problem.trial(lambda params: oc.compile(make(params))).train(SETTLING_STEPS)
     found: dict[str, Any] = {}
     if counts_bytes:
         eager, left = map(elementwise_bytes, trials.values())
@@ -170,7 +173,7 @@ def summarise(results: dict[str, dict[str, Any]], sizes: Sequence[str]) -> None:
     for row, counts in totals.items():
         print(row, dict(counts))
     for size in sizes:
-        ratios = sorted((x[size]["speed-up"], name) for name, x in ran.items() if size in x)
+        ratios = sorted((x[size]["speed-up"], name) for name, x in ran.items() if x.get(size))
         median, slower = statistics.median(x for x, _ in ratios), [x for x in ratios if x[0] < 0.95]
         print(
             f"{size}: speed-up {ratios[0][0]} to {ratios[-1][0]}, median {median:.2f}; under 0.95: {slower}"

@@ -22,7 +22,7 @@ LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
 _REPLAY, _KIND, _MEMBER, _LINE, LAUNCH, TORCH_RUN = 6.0, 6.0, 0.3, 0.03, 15.0, 12.0
 LEVEL = 1.02  # A replay that takes this share of eager's time counts as level with it, and is preferred.
 PROBE, PROBED_MEMBER = 30.0, 4.5
-_SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 6.0, 2.0, 35.0, 30.0, 70.0, 60.0
+_SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 12.0, 1.0, 18.0, 10.0, 45.0, 110.0
 
 
 def traffic(layouts: Iterable[Layout]) -> float:

@@ -9,19 +9,20 @@ from optim_compile.testing import assert_parity
 pytest.importorskip("timm", reason="needs the `others` extra")
 sweep = pytest.importorskip("sweep")
 
-ELEMENTWISE = [
-    *("timm.Lion", "timm.AdaBelief", "timm.Adan", "timm.NAdamLegacy", "lion_pytorch.Lion"),
-    *("pytorch_optimizer.Yogi", "pytorch_optimizer.AdEMAMix", "schedulefree.AdamWScheduleFree"),
+REPLAYED = [
+    *("timm.Lion", "timm.AdaBelief", "timm.Adan", "timm.NAdamLegacy", "timm.Lamb", "timm.Mars"),
+    *("pytorch_optimizer.Yogi", "pytorch_optimizer.AdEMAMix", "pytorch_optimizer.Prodigy"),
+    *("pytorch_optimizer.LARS", "pytorch_optimizer.Muon", "pytorch_optimizer.GaLore", "lion_pytorch.Lion"),
+    *("schedulefree.AdamWScheduleFree", "transformers.Adafactor"),
 ]
-OTHERS = ["timm.Lamb", "timm.Mars", "timm.Lookahead", "pytorch_optimizer.Prodigy", "transformers.Adafactor"]
+ROUTES = dict.fromkeys(REPLAYED, "replayed") | {"timm.Lookahead": "wrapper", "timm.Adafactor": "deferred"}
 
 
 @pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
-@pytest.mark.parametrize("name", ELEMENTWISE + OTHERS)
+@pytest.mark.parametrize("name", ROUTES)
 def test_parity_over_fifty_steps(name):
     result = sweep.examine(sweep.exported()[name])
-    assert result["wrong"] == []
-    assert result["settles"] == (name in ELEMENTWISE)
+    assert (result["wrong"], result["route"]) == ([], ROUTES[name]) and result["kernels"] > 0
 
 
 @pytest.mark.parametrize("backend", ["cpp", "triton"])

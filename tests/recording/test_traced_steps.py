@@ -7,6 +7,7 @@ import pickle
 import random
 import warnings
 import weakref
+from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
 
@@ -394,6 +395,44 @@ def test_matrix_products_stay_torchs_and_the_rest_is_fused():
     ours, launches, caught = train_both(lambda params: Loop(params, orthogonalised))
     assert (route_of(ours), caught) == (Route.REPLAYED, [])
     assert set(launches.aten) == {"aten::matmul"} and launches.kernels == 4
+
+
+class Batched(torch.optim.Optimizer):
+    """Stacks the matrices of each shape for one batched product, and takes a lone one as it is."""
+
+    def __init__(self, params, reuses_stack=False):
+        super().__init__(params, {"lr": 0.1})
+        self.reuses_stack = reuses_stack
+
+    @torch.no_grad()
+    def step(self):
+        by_shape = defaultdict(list)
+        for p in self.param_groups[0]["params"]:
+            by_shape[p.shape].append(p)
+        for params in by_shape.values():
+            halves = torch._foreach_mul([p.grad for p in params], 0.5)
+            x = halves[0] if len(params) == 1 else torch.stack(halves)
+            x = x @ x.mT @ x
+            updates = [x] if len(params) == 1 else x.unbind()
+            for p, update in zip(params, updates):
+                p.sub_(update.mul_(0.5), alpha=self.param_groups[0]["lr"] / params[0].shape[0])
+            if self.reuses_stack:
+                self.state[params[0]]["sum"] = x.sum()
+
+
+@pytest.mark.parametrize("reuses_stack", [False, True])
+def test_a_stack_of_matrices_goes_back_to_its_parameters_in_order(reuses_stack):
+    def params(device):
+        return make_params([(4, 3), (2, 5), (4, 3), (3, 3), (2, 5), (4, 3)])
+
+    def change_a_layout(params, seed):
+        params[0].grad = params[0].grad.mT.contiguous().mT if seed % 2 else params[0].grad
+
+    ours, launches, _ = train_both(
+        partial(Batched, reuses_stack=reuses_stack), params=params, edit=change_a_layout
+    )
+    assert route_of(ours) is (Route.DEFERRED if reuses_stack else Route.REPLAYED)
+    assert launches.kernels > 0 and launches.aten.count("aten::matmul") == 6
 
 
 class Clipped(torch.optim.Optimizer):

@@ -56,7 +56,8 @@ def _has_plain(cls: type, method: str) -> bool:
 
 
 class Attributes:
-    def __init__(self, heap: Heap, call: Callable[..., Any]) -> None:
+    def __init__(self, heap: Heap, call: Callable[..., Any], alone: Callable[[Any], Any]) -> None:
+        self._alone = alone
         self.heap, self.script, self.tensors, self._call = heap, heap.script, heap.tensors, call
 
     def _load(self, owner: Any, real_owner: Any, name: str) -> Any:
@@ -72,9 +73,15 @@ class Attributes:
         if isinstance(owner, Outside) and isinstance(owner.value, TensorValue):
             if name in _KIND_METHODS:
                 return Method(owner, name)
-            if name == "grad" or name in ("dtype", "device", "ndim", "layout") or name.startswith("is_"):
+            if (
+                name == "grad"
+                or name in ("dtype", "device", "ndim", "shape", "layout")
+                or name.startswith("is_")
+            ):
                 found = self.script.fix(self._of_tensor(owner.value, name))
                 return self.heap.loops.from_outside(found)
+            if isinstance(alone := self._alone(owner), TensorValue):
+                return self._of_tensor(alone, name)
         if isinstance(owner, Stacked) and name in ("dtype", "device"):
             return getattr(owner.layout, name)
         if isinstance(owner, Stacked) and callable(getattr(Tensor, name, None)):

@@ -48,6 +48,7 @@ class Dicts:
 
     def get(self, mapping: DictValue, key: Any) -> Any:
         """Returns MISSING if there is no such key."""
+        self.loops.note_read(mapping, mapping)
         if self._is_parameter_key(mapping, key):
             return self._entry_of(mapping, key)
         is_unchanged = mapping.name and not any(write.target is mapping for write in mapping.scope.writes)
@@ -63,7 +64,27 @@ class Dicts:
         is_quick = real is not MISSING and type(mapping.real) is not defaultdict
         return self.heap.load(real, "{}[{}]" if is_quick else "{}.get({}, {})", mapping, key, MISSING)
 
+    def _is_grouping(self, mapping: DictValue) -> bool:
+        """Whether a loop over parameters may be sorting them into lists in this dictionary."""
+        return mapping.name is None and self.loops.loop is not None and self.loops.is_outer(mapping)
+
+    def _group(self, mapping: DictValue, key: Any) -> Any:
+        """Gives the list for a key. The iteration goes on alike whether or not that list is new."""
+        loop, key = self.loops.loop, self._constant(key)
+        assert loop is not None
+        if key not in mapping.entries:
+            self.script.require_order(loop.kinds)  # That is the order of the keys.
+            self.loops.effects += 1
+            loop.changed.add(mapping)
+            mapping.entries[key] = ListValue(mapping.scope, [])
+        return mapping.entries[key]
+
     def item(self, mapping: DictValue, key: Any) -> Any:
+        if mapping.makes_lists:
+            is_grouping, key = self._is_grouping(mapping), self._constant(key)
+            if not is_grouping and key not in mapping.entries:
+                self.set(mapping, key, ListValue(self.loops.scope, []))
+            return self._group(mapping, key) if is_grouping else mapping.entries[key]
         if (value := self.get(mapping, key)) is not MISSING:
             return value
         factory = getattr(mapping.real, "default_factory", None)
@@ -99,6 +120,7 @@ class Dicts:
         self.heap.write(key, "{1}[{0}] = {2}", mapping, value)
 
     def keys(self, mapping: DictValue, in_order: bool = True) -> list[Any]:
+        self.loops.note_read(mapping, mapping)
         if not mapping.name:
             return list(mapping.entries)
         real = list(mapping.real)

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..fusion.foreach import Unrolled
+from .batches import Batches
 from .lists import Lists
 from .values import Block, DictValue, ListValue, Refusal, TensorValue
 
 
-def foreach(lists: Lists, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = lists.heap.tensors
+def foreach(batches: Batches, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    lists, tensors = batches.lists, batches.tensors
     call = Unrolled(
         function, args, kwargs, lambda x: isinstance(x, (ListValue, tuple)), tensors.layout_if_tensor
     )
     if lists.is_empty(call.lists[0]):
         raise Refusal("it calls a foreach op on empty lists")
     results = lists.each(
-        lists.side_by_side(call.lists), lambda *items: tensors.call(*call.call_for(items)), tuple
+        lists.side_by_side(batches.paired(call.lists)),
+        lambda *items: tensors.call(*call.call_for(items)),
+        tuple,
     )
     return call.lists[0] if call.is_in_place else results
 

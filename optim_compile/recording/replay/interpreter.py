@@ -97,7 +97,10 @@ class Interpreter:
         self.heap = Heap(self.tensors, samples, parameter_ids)
         self.lists, self.dicts = Lists(self.heap), Dicts(self.heap)
         self.stacks = Stacks(self.lists)
-        self.operators, self.attributes = Operators(self.stacks, self.dicts), Attributes(self.heap, self.call)
+        self.operators, self.attributes = (
+            Operators(self.stacks, self.dicts),
+            Attributes(self.heap, self.call, self.stacks.batches.alone),
+        )
         self.frames: list[Frame] = []
         self._instructions, self._stops_at_closure, self._has_called_closure = 0, stops_at_closure, False
         self._decorators: list[tuple[int, bool]] = []  # Each has its depth, and the grad mode to restore.
@@ -146,7 +149,7 @@ class Interpreter:
             return handler(self, *args, **kwargs)
         name = getattr(function, "__name__", "?")
         if dispatching.is_native_op(function) and name.startswith("_foreach_"):
-            return foreach.foreach(self.lists, function, args, kwargs)
+            return foreach.foreach(self.stacks.batches, function, args, kwargs)
         is_method = isinstance(function, (MethodDescriptorType, WrapperDescriptorType))
         if (
             is_method

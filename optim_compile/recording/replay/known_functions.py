@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import typing
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -157,7 +158,7 @@ def _zip(machine: Machine, *values: Any, strict: bool = False) -> Any:
     sources = [_source(machine, value) for value in values]
     if any(source is None for source in sources):
         raise Refusal("it zips a generator")
-    iterator = machine.lists.iterator(machine.lists.side_by_side(sources))
+    iterator = machine.lists.iterator(machine.lists.side_by_side(machine.stacks.batches.paired(sources)))
     if strict is not False and len({items.outline for items in iterator.lists()}) > 1:
         raise Refusal("it raises ValueError")
     return iterator
@@ -193,6 +194,12 @@ def _dict(machine: Machine, source: Any = (), /, **more: Any) -> Any:
         return machine.dicts.new([*machine.dicts.pairs(source), *more.items()])
     rows = machine.lists.flat(machine.sequence(source))
     return machine.dicts.new([*map(machine.lists.flat, rows), *more.items()])
+
+
+def _default_dict(machine: Machine, factory: Any) -> DictValue:
+    if factory is not list:
+        raise Refusal("it makes a `defaultdict` of something other than lists")
+    return DictValue(machine.loops.scope, {}, makes_lists=True)
 
 
 def _sum(machine: Machine, iterable: Any, /, start: Any = 0) -> Any:
@@ -317,6 +324,7 @@ HANDLERS: dict[Any, Handler] = {
     list: partial(_sequence, list),
     tuple: partial(_sequence, tuple),
     dict: _dict,
+    defaultdict: _default_dict,
     prelude.keys_of: lambda machine, mapping: tuple(machine.dicts.keys(mapping)),
     torch.device: lambda machine, *args: _pure(torch.device, machine, *machine.lists.script.fix(args)),
     torch.is_tensor: lambda machine, value: _is_instance(machine, value, torch.Tensor),

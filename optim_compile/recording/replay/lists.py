@@ -262,19 +262,21 @@ class Lists:
         )
 
     def side_by_side(self, sources: Sequence[Any]) -> tuple[Any, ...]:
-        """A real list that is as long as a group is read at each member's position."""
+        """A real list, or one of numbers, that is as long as a group is read at each member's position."""
         lists = [x for x in sources if isinstance(x, ListValue)]
         for items in filter(self.heap.holds_parameters, lists):
             self.heap.parts_of(items)
         lead = next((x for x in lists if x.group), None)
 
         def matched(items: Any) -> Any:
-            if lead is None or items is lead or not (isinstance(items, ListValue) and items.name):
+            if lead is None or items is lead or not isinstance(items, ListValue):
                 return items
-            if len(items.real) != len(lead.real):
+            if not (items.name or self.script.is_plain(tuple(self.parts(items)))):
+                return items
+            length = self.length(items)
+            if not self.script.compute(operator.eq, length, self.length(lead)):
                 raise Refusal(_MISALIGNED)
-            self.script.guard("len({}) == len({})", items, lead)
-            items.has_unknown_reads = True
+            items.has_unknown_reads = bool(items.name)
             return self.each([self.positions(lead)], lambda at: self.item(items, at))
 
         return tuple(map(matched, sources))

@@ -97,9 +97,9 @@ class Probes:
                 self._gathered[op.result.index] = shared.columns[op.result.index]
         return planned.values(shared if probe.kind < 0 else batches[probe.kind])[0]
 
-    def _is_local(self, kind: Scope, scope: Scope, op: Op | Gather) -> bool:
+    def _is_local(self, kind: Scope, scope: Scope, op: object) -> bool:
         """Whether a member's op can run before the others have been sorted into kinds."""
-        if scope is not kind or isinstance(op, Gather) or min(op.numbers, default=0) < 0:
+        if scope is not kind or not isinstance(op, Op) or min(op.numbers, default=0) < 0:
             return False
         given = [tensor.cell for tensor in self._script.whole.inputs]
         return all(cell.tape is kind.tape or cell in given for cell in op.operands)

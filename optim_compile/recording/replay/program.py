@@ -13,10 +13,11 @@ from .values import Refusal, Scope
 
 @dataclass(eq=False)
 class Gather:
-    """Stacks single values in the order of their parameters, and sums them if its result is 0-d."""
+    """Stacks tensors in the order of their parameters, and sums them if its result is 0-d."""
 
     stretches: list[list[tuple[int, Cell]]]  # Each term has its kind's number. A stretch is from one group.
     result: Cell
+    is_alone: bool = False  # If so, there is one term, and the result is that very tensor.
 
     @property
     def operands(self) -> list[Cell]:
@@ -31,7 +32,28 @@ class Gather:
         return []
 
 
-Entry = tuple[Scope, Op | Gather]
+@dataclass(eq=False)
+class Scatter:
+    """Gives each member of some kinds its slice of a stack."""
+
+    source: Cell
+    targets: list[tuple[int, Cell]]
+    is_alone: bool  # If so, there is one member, and it gets the whole tensor.
+
+    @property
+    def operands(self) -> list[Cell]:
+        return [self.source]
+
+    @property
+    def made(self) -> list[Cell]:
+        return [cell for _, cell in self.targets]
+
+    @property
+    def written(self) -> list[Cell]:
+        return []
+
+
+Entry = tuple[Scope, Op | Gather | Scatter]
 
 
 def needed_for(entries: Sequence[Entry], cells: Iterable[Cell]) -> list[Entry]:
@@ -64,9 +86,11 @@ def without_writes(entries: Sequence[Entry]) -> tuple[list[Entry], dict[Cell, Ce
         return copies.get(cell, cell)
 
     for scope, op in entries:
+        if isinstance(op, Scatter) or (isinstance(op, Gather) and op.result.layout.shape[1:]):
+            raise Refusal("it reads a value that depends on a stack of matrices")
         if isinstance(op, Gather):
             stretches = [[(kind, copies.get(cell, cell)) for kind, cell in own] for own in op.stretches]
-            copied.append((scope, Gather(stretches, op.result)))
+            copied.append((scope, Gather(stretches, op.result, op.is_alone)))
         else:
             again = scope.tape.op(op.effect, [counterpart(scope, cell) for cell in op.operands], op.numbers)
             copies.update((old, new) for old, new in zip(op.results, again.results) if old in op.made)

@@ -74,7 +74,7 @@ class Commit:
             source = next((x for x in self.scope.inputs if x.cell is value.cell), None)
             name = self.spell(source) if source else self.cells.setdefault(value.cell, self.script.new_name())
             text = name + value.derived_by
-        elif isinstance(value, DictValue):
+        elif isinstance(value, DictValue) and not value.makes_lists:
             text = (
                 "{"
                 + ", ".join(f"{self.spell(key)}: {self.spell(x)}" for key, x in value.entries.items())

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..fusion import elementwise
 from ..fusion.forms import SPELLINGS
+from .batches import Batches
 from .lists import Lists
 from .values import ListValue, Refusal, Stacked, TensorValue
 
@@ -26,6 +27,7 @@ def _items_of(items: ListValue) -> list[Any]:
 class Stacks:
     def __init__(self, lists: Lists) -> None:
         self.lists, self.loops, self.tensors = lists, lists.loops, lists.heap.tensors
+        self.batches = Batches(lists)
 
     def _stacked(self, items: ListValue) -> Stacked:
         layouts = [self.tensors.layout_of(item) for item in _items_of(items)]
@@ -37,6 +39,9 @@ class Stacks:
         values, call = _items_of(items), self.tensors.call
         if function is torch.tensor and kwargs.get("dtype") and self.lists.script.is_plain(tuple(values)):
             return self._stacked(self.lists.each([items], lambda x: call(function, [x], kwargs)))
+        are_matrices = all(isinstance(x, TensorValue) and len(x.cell.layout.shape) == 2 for x in values)
+        if function is torch.stack and are_matrices and not kwargs:
+            return self.batches.stack(items)
         shape = {torch.stack: (), torch.cat: (1,)}.get(function)
         if kwargs or not all(isinstance(x, TensorValue) and x.cell.layout.shape == shape for x in values):
             raise Refusal(_MIXES)
@@ -80,13 +85,17 @@ class Stacks:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Any torch call. One without such a vector goes straight to the tape."""
+        args = list(map(self.batches.alone, args))
         first, operands = args[0] if args else None, [*args, *kwargs.values()]
         if isinstance(first, ListValue) and first.has_blocks and len(args) == 1:
             return self._build(function, first, kwargs)
         stacks = list(dict.fromkeys(x for x in operands if isinstance(x, Stacked)))
+        is_unbinding = function in (Tensor.unbind, torch.unbind) and operands[1:] in ([], [0])
+        if is_unbinding and (slices := self.batches.unbind(first)):
+            return slices
         if not stacks:
             return self.tensors.call(function, args, kwargs)
-        if function in (Tensor.unbind, torch.unbind) and operands[1:] in ([], [0]):
+        if is_unbinding:
             return self.split(stacks[0], ())
         if function is Tensor.split and operands[1:] == [1]:
             return self.split(stacks[0], (1,))

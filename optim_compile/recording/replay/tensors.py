@@ -1,5 +1,6 @@
 """Records the step's torch calls on tapes, and answers its questions about tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -44,6 +45,9 @@ class Tensors:
             self.layout_if_tensor, lambda x: x.value if isinstance(x, Var) else x, self._fixed
         )
         self.frozen: set[Cell] = set()  # Two copies stand for one tensor here, so neither may change.
+        # For a tensor of a kind, this has those of the step as a whole that are the same memory.
+        self.twins: dict[Cell, list[Cell]] = defaultdict(list)
+        self._outdated: set[Cell] = set()  # A kind has written to a twin of each.
         self.latest_op: Op | None = None
         loops.add_total = self._add_total
 
@@ -112,8 +116,11 @@ class Tensors:
             self.loops.note_read(tensor, tensor.cell.base)
             if at in effect.written:
                 self.loops.note_change(tensor)
+                self._outdated.update(self.twins.get(tensor.cell.base, ()))
                 if tensor.cell.base in self.frozen:
-                    raise Refusal("it changes a vector of all parameters' numbers after mixing them")
+                    raise Refusal(
+                        "it changes a tensor that serves both one parameter and the step as a whole"
+                    )
                 if source and source.real.is_inference() and not torch.is_inference_mode_enabled():
                     raise Refusal("it writes to an inference tensor")
                 if any(x.cell.base is tensor.cell.base and x.cell is not tensor.cell for x in operands):
@@ -143,7 +150,18 @@ class Tensors:
             self.counters.remember(tensor.cell, value)
         return value
 
+    def existed_before(self, cell: Cell) -> bool:
+        return cell.base in self._inputs
+
+    def check_readable(self, tensor: TensorValue) -> None:
+        """For work that is no torch call of the step's, and that autograd must therefore not miss."""
+        self._check_storage(tensor)
+        if self.requires_grad(tensor):
+            raise Refusal("it stacks tensors that require a gradient")
+
     def _check_storage(self, tensor: TensorValue) -> None:
+        if tensor.cell.base in self._outdated:
+            raise Refusal("it uses a stack again after its parameters have changed their parts of it")
         if (source := self._inputs.get(tensor.cell.base)) and not memory.fits_storage(source.real):
             raise FreedStorage
 

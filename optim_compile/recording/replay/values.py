@@ -4,6 +4,7 @@ A constant stands for itself, and a tuple is a tuple of values. Everything else 
 step as a whole, or one kind of parameter, for which it stands for a value of each member.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -207,6 +208,7 @@ class Position(Scoped):
 class DictValue(Loaded):
     entries: dict[Any, Any]  # Of a real dictionary, it has only those that the step has touched.
     has_unknown_reads: bool = False
+    makes_lists: bool = False  # If so, the step has made it as `defaultdict(list)`.
     has_parameter_keys: bool = False
     is_counted: bool = False
     deleted: set[Any] = field(default_factory=set)
@@ -309,8 +311,10 @@ def type_of(value: Any) -> type:
         return value.type
     if isinstance(value, (Stacked, TensorValue)):
         return Tensor
-    if isinstance(value, (DictValue, Function)):
-        return dict if isinstance(value, DictValue) else FunctionType
+    if isinstance(value, DictValue):
+        return defaultdict if value.makes_lists else dict
+    if isinstance(value, Function):
+        return FunctionType
     if isinstance(value, Outside) and isinstance(value.value, TensorValue):
         return type_of(value.value)
     if isinstance(value, SetValue):
