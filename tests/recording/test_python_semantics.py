@@ -279,7 +279,73 @@ def iterators_of_all_sorts(self):
     return f"{len(rates):>3} {next(iter(rates))}"
 
 
+# Each Python compiles these in its own way.
+
+
+class Halving:
+    def rate(self, base, /, *more, scale=1.0, **options):
+        return (base + sum(more)) * scale / 2 + len(options)
+
+
+class Quartering(Halving):
+    def rate(self, base):
+        return super().rate(base, 0.5, scale=0.5, base=0)
+
+
+@replayed
+def statements_of_all_sorts(self):
+    def advance(by: int = 1, *, twice=False):
+        nonlocal count
+        count += by + by * twice
+
+    count, low, high = self.count, 1, 2
+    advance(twice=True)
+    low, high = high, low
+    while (low := low + 1) < 5:
+        assert 0 < high < low, "never"
+    for _ in "ab":
+        continue
+    else:
+        del high
+    try:
+        self.count = count
+    except KeyError:
+        self.count = None
+    self.descend(Quartering().rate(-low))
+    return [1, 2, 3][1:], (*"ab", +count, ~low), {**{"a": 1}, "b": "" in ""}  # noqa: RUF060
+
+
+@replayed
+def comprehensions_that_shadow_a_variable(self):
+    p, scale = 0.1, 2
+    grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+    steps = [lambda g=g: g * scale for g in grads]
+    if any([g.is_sparse for g in grads]):
+        return None
+    for param, step in zip(self.params, steps):
+        param.sub_(step(), alpha=sum([p * size for size in param.shape]))
+    return p
+
+
+@replayed
+def a_generator_of_parameters(self):
+    def with_gradients():
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    yield p, p.grad
+
+    dtype = next(with_gradients())[0].dtype
+    for p, grad in with_gradients():
+        p.sub_(grad.to(dtype))
+
+
 # Errors that Python raises.
+
+
+@refused("TypeError")
+def an_argument_given_twice(self):
+    self.descend(0.1, rate=0.2)
 
 
 @refused("range")
@@ -648,13 +714,14 @@ def test_tracing_keeps_no_tensor_alive(step, backend):
         assert all(ref() is None for ref in old)
 
 
-def test_a_trace_keeps_no_function_of_the_users_alive():
+@pytest.mark.parametrize("holding", [lambda held: lambda: held, lambda held: frozenset([held])])
+def test_a_trace_keeps_nothing_of_the_users_alive(holding):
     def step(self):
-        momentum(self, self.scale)
+        momentum(self, self.scale if callable(self.scale) else lambda: 1.0)
 
     with without_collector():
         optimizer, tensor = oc.compile(optimizer_with(step), backend="cpp"), torch.tensor(2.0)
-        optimizer.scale, old = (lambda held: lambda: held)(tensor), weakref.ref(tensor)
+        optimizer.scale, old = holding(tensor), weakref.ref(tensor)
         set_gradients(optimizer, 0)
         optimizer.step()
         assert optimizer._stepper.tracer.account.route is Route.REPLAYED

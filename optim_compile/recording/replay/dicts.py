@@ -5,11 +5,7 @@ from typing import Any
 
 from .heap import Heap
 from .script import Expression
-from .values import MISSING, DictValue, ListValue, Refusal, Stage, TensorValue, Var, is_data, unsupported
-
-
-def _is_key(key: Any) -> bool:
-    return all(map(_is_key, key)) if type(key) is tuple else is_data(key)
+from .values import MISSING, DictValue, ListValue, Refusal, Stage, TensorValue, Var, is_key, unsupported
 
 
 class Dicts:
@@ -24,7 +20,7 @@ class Dicts:
             raise Refusal(
                 "it uses a tensor as a key, other than its loop's parameter in a lasting dictionary"
             )
-        if not _is_key(key := self.script.fix(key)):
+        if not is_key(key := self.script.fix(key)):
             raise unsupported("uses as a key", key)
         return key
 
@@ -124,7 +120,7 @@ class Dicts:
         if not mapping.name:
             return list(mapping.entries)
         real = list(mapping.real)
-        if mapping.has_parameter_keys or not all(map(_is_key, real)):
+        if mapping.has_parameter_keys or not all(map(is_key, real)):
             raise Refusal("it goes through the state of all parameters at once")
         if in_order:
             self.script.guard("list({}) == {}", mapping, real, is_load=True)

@@ -30,6 +30,7 @@ from .values import (
     TensorValue,
     Var,
     Write,
+    is_key,
 )
 
 _BOUND = ("__self__", "__func__")
@@ -85,7 +86,8 @@ class Heap:
             guard(f"type({name}) is {script.constant(kind)}")
         if kind in NUMBER_TYPES:
             return Var(scope, name, real, stage, has_known_type=True)
-        if kind in EQUAL_TYPES or kind is torch.Size:
+        holds_objects = kind is frozenset and not all(map(is_key, real))
+        if (kind in EQUAL_TYPES and not holds_objects) or kind is torch.Size:
             guard(f"{name} == {script.constant(real)}")
             return real
         if kind is tuple and len(real) <= _LONGEST:

@@ -16,6 +16,7 @@ from optim_compile.adapters import core, dispatching
 
 from ..account import Frames
 from . import foreach, prelude
+from .arguments import bound_arguments
 from .attributes import Attributes
 from .dicts import Dicts
 from .frames import Frame, Generator
@@ -57,30 +58,6 @@ _OP_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
 
 class ReachedClosure(Exception):
     pass
-
-
-def _bind(function: Function, args: list[Any], kwargs: dict[str, Any], dicts: Dicts) -> dict[str, Any]:
-    code, kwargs = function.code, dict(kwargs)
-    names, count = list(code.co_varnames), code.co_argcount
-    end = count + code.co_kwonlyargcount
-    bound, extras = dict(zip(names[:count], args)), iter(names[end:])
-    defaults = dict(zip(reversed(names[:count]), reversed(function.defaults))) | function.keyword_defaults
-    for at, name in enumerate(names[:end]):
-        if name in bound:
-            continue
-        is_given = name in kwargs and at >= code.co_posonlyargcount
-        if not is_given and name not in defaults:
-            raise Refusal("it raises TypeError")
-        bound[name] = kwargs.pop(name) if is_given else defaults[name]
-    if code.co_flags & inspect.CO_VARARGS:
-        bound[next(extras)], args = tuple(args[count:]), []
-    if code.co_flags & inspect.CO_VARKEYWORDS and kwargs.keys().isdisjoint(
-        names[code.co_posonlyargcount : end]
-    ):
-        bound[next(extras)], kwargs = dicts.new(kwargs.items()), {}
-    if kwargs or len(args) > count:
-        raise Refusal("it raises TypeError")
-    return bound
 
 
 class Interpreter:
@@ -208,7 +185,7 @@ class Interpreter:
         return self._call_defined(defined, args, kwargs)
 
     def _call_defined(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        frame = Frame(self, function, _bind(function, args, kwargs, self.dicts))
+        frame = Frame(self, function, bound_arguments(function, args, kwargs, self.dicts))
         # Python runs the handlers of a generator that is dropped half-way.
         if function.code.co_flags & _ASYNCHRONOUS or (frame.is_generator and frame.bytecode.has_handlers):
             raise Refusal("it uses a coroutine, or a generator with `try` or `with`")

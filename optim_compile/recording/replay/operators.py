@@ -166,9 +166,8 @@ class Operators:
             if is_input or isinstance(value, Var) or self.script.is_plain(value := self.script.fix(value)):
                 real = value.real if is_input else value.value if isinstance(value, Var) else value
                 return self.heap.load(real in container.real, "({} in {})", value, container)
-        if container == frozenset() or (
-            self.lists.is_sequence(container) and not self.lists.parts(container)
-        ):
+        is_list = isinstance(container, ListValue) or type(container) is tuple
+        if container == frozenset() or (is_list and not self.lists.parts(container)):
             return False
         container, value = self.plain(container), self.plain(value)
         return self.script.compute(operator.contains, container, value)

@@ -68,6 +68,11 @@ def is_data(value: object) -> bool:
     )
 
 
+def is_key(key: Any) -> bool:
+    """Whether a trace may hold it as a key of a dictionary or as an item of a set."""
+    return all(map(is_key, key)) if type(key) is tuple else is_data(key)
+
+
 class Stage(IntEnum):
     """When a replay computes a value. Each stage of a kind can use those before it."""
 
