@@ -186,7 +186,7 @@ class ListValue(Loaded):
         return [part.pairs if isinstance(part, Block) else [(self.scope, part)] for part in self.parts or ()]
 
     @property
-    def outline(self) -> tuple[object, ...]:
+    def outline(self) -> tuple[Any, ...]:
         """Lists with equal outlines are equally long, and their items belong to the same parameters."""
         return tuple(part.outline if isinstance(part, Block) else None for part in self.parts or ())
 
