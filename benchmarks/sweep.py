@@ -29,7 +29,8 @@ from optim_compile.tools.measuring.timing import interleaved_medians, time_step
 LIBRARIES = ["timm.optim", "pytorch_optimizer", "lion_pytorch", "schedulefree", "transformers.optimization"]
 STEPS = 50
 SHAPES = ((12, 8), (8,), (6, 4, 3, 3))
-SETTLING_STEPS, COUNTED_STEPS = 8, 6
+SETTLING_STEPS, COUNTED_STEPS = 9, 6
+LONGEST_STEP_SECONDS = 0.5  # A class that is slower than this in eager is not measured at that size.
 SIZES = {
     "one": ((12, 8),),
     "tiny": ((12, 8), (8,)) * 20,
@@ -112,13 +113,32 @@ def elementwise_bytes(trial: Trial) -> int:
     return counter.bytes
 
 
+def quick_trial(make: MakeOptimizer, problem: ToyProblem) -> Trial:
+    """Its gradients take turns among three draws, since drawing large ones would take longer than a step."""
+    trial, draws = problem.trial(make), []
+    for step in range(3):
+        trial.set_gradients(step)
+        draws.append([param.grad for param in trial.params])
+
+    def set_gradients(step: int) -> None:
+        for param, grad in zip(trial.params, draws[step % len(draws)]):
+            param.grad = grad.clone()
+
+    trial.set_gradients = set_gradients
+    return trial
+
+
 def measure(make: MakeOptimizer, problem: ToyProblem, counts_bytes: bool) -> dict[str, Any]:
     """With default settings. The speed-up is eager's median step over the compiled one's, interleaved."""
     try:
-        trials = {"eager": problem.trial(make).train(SETTLING_STEPS)}
+        trials = {"eager": quick_trial(make, problem).train(1)}
+        eager_seconds = time_step(trials["eager"])
     except Exception:  # The class does not take these shapes.
         return {}
-    trials["compiled"] = problem.trial(lambda params: oc.compile(make(params))).train(SETTLING_STEPS)
+    if eager_seconds > LONGEST_STEP_SECONDS:
+        return {}
+    trials["eager"].train(SETTLING_STEPS - 2)
+    trials["compiled"] = quick_trial(lambda params: oc.compile(make(params)), problem).train(SETTLING_STEPS)
     found: dict[str, Any] = {}
     if counts_bytes:
         eager, left = map(elementwise_bytes, trials.values())
@@ -126,8 +146,7 @@ def measure(make: MakeOptimizer, problem: ToyProblem, counts_bytes: bool) -> dic
     for trial in trials.values():
         trial.schedule = None
     timers = {label: lambda trial=trial: [time_step(trial)] for label, trial in trials.items()}
-    is_slow = time_step(trials["eager"]) > 0.02
-    seconds = interleaved_medians(timers, rounds=7 if is_slow else 41)
+    seconds = interleaved_medians(timers, rounds=min(max(int(0.2 / eager_seconds), 5), 61))
     speed_up = round(seconds["eager"] / seconds["compiled"], 2)
     return found | {"speed-up": speed_up, "route": route_of(trials["compiled"])}
 

@@ -105,6 +105,8 @@ class Tracer:
             return self._without_replay(call) if was_refused else self._noted(_as_written(call))
         except _Replayed as replayed:
             return replayed.args[0]
+        finally:
+            is_first_call = False  # The step may have kept the closure.
 
     def _without_replay(self, call: StepCall) -> Any:
         deferrer = self._deferrer

@@ -368,12 +368,14 @@ def test_the_work_of_tracing_does_not_grow_with_the_model(monkeypatch):
 def test_dropping_an_optimizer_frees_its_state_at_once(update):
     optimizer = oc.compile(Loop(make_params(), update), backend="cpp")
     set_grads(params_of(optimizer), 0)
-    for _ in range(3):
-        optimizer.step()
-    gc.collect()
+    optimizer.step()
+    gc.collect()  # Building a kernel leaves cycles, which hold the frames that called it.
     gc.disable()
     try:
-        gone = [weakref.ref(x) for x in (optimizer, *params_of(optimizer))]
+        set_grads(params_of(optimizer), 1)
+        for _ in range(3):
+            optimizer.step()
+        gone = [weakref.ref(x) for x in (optimizer, *params_of(optimizer), params_of(optimizer)[0].grad)]
         del optimizer
         assert [reference() for reference in gone] == [None] * len(gone)
     finally:

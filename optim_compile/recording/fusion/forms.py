@@ -130,31 +130,40 @@ class Reader(NamedTuple):
     fix: Callable[[Any], Any] = lambda value: value  # It gives a value that becomes part of the form.
 
 
-def form_of(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], reader: Reader
-) -> tuple[Form, list[Any], list[Any]]:
-    """Returns the form, and the tensors and numbers that fill its slots."""
-    name = SPELLINGS[function].name if function in SPELLINGS else ""
-    takes_numbers = name in elementwise.NAMES and name not in elementwise.SIZED_FILLS and name != "nan_to_num"
-    tensors, layouts, numbers = [], [], []
+class _Encoder:
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self.tensors, self.layouts, self.numbers = (
+            reader,
+            list[Any](),
+            list[Layout](),
+            list[Any](),
+        )
 
-    def encode(value: Any, may_vary: bool = False) -> Encoded:
+    def __call__(self, value: Any, may_vary: bool = False) -> Encoded:
+        reader = self._reader
         if (layout := reader.layout_of(value)) is not None:
-            tensors.append(value)
-            layouts.append(layout)
-            return _TENSOR, len(tensors) - 1
+            self.tensors.append(value)
+            self.layouts.append(layout)
+            return _TENSOR, len(self.tensors) - 1
         if may_vary and (kind := type(reader.peek(value))) in NUMBER_TYPES:
-            numbers.append(value)
-            return _NUMBER, (len(numbers) - 1, kind)
+            self.numbers.append(value)
+            return _NUMBER, (len(self.numbers) - 1, kind)
         kind = type(value := reader.fix(value))
         if kind in LITERAL_TYPES:
             return kind, value
         if kind is list or kind is tuple or kind is torch.Size:
-            return list if kind is list else tuple, tuple(map(encode, value))
+            return list if kind is list else tuple, tuple(map(self, value))
         if kind is slice:
-            return slice, tuple(map(encode, (value.start, value.stop, value.step)))
+            return slice, tuple(map(self, (value.start, value.stop, value.step)))
         raise Unrecordable(f"a torch call is given a {kind.__name__}")
 
+
+def form_of(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], reader: Reader
+) -> tuple[Form, list[Any], list[Any]]:
+    """Returns the form, and the tensors and numbers that fill its slots."""
+    name, encode = SPELLINGS[function].name if function in SPELLINGS else "", _Encoder(reader)
+    takes_numbers = name in elementwise.NAMES and name not in elementwise.SIZED_FILLS and name != "nan_to_num"
     if name in POWERS:
         exponent = reader.peek(args[1] if len(args) > 1 else kwargs.get("exponent"))
         takes_numbers = type(exponent) not in NUMBER_TYPES or exponent not in _SIMPLE_EXPONENTS
@@ -164,4 +173,4 @@ def form_of(
     named = tuple(
         [(k, encode(x, k != "device" and (takes_numbers or k in _SCALES))) for k, x in kwargs.items()]
     )
-    return Form(function, positional, named, tuple(layouts)), tensors, numbers
+    return Form(function, positional, named, tuple(encode.layouts)), encode.tensors, encode.numbers

@@ -92,7 +92,7 @@ class Batches:
     def paired(self, sources: list[Any]) -> list[Any]:
         """A list with one tensor of the step as a whole, beside that of a lone parameter, becomes its own."""
         outlines = [x.outline for x in sources if isinstance(x, ListValue) and x.has_blocks]
-        blocks = outlines[0] if outlines else ()
+        blocks: Any = outlines[0] if outlines else ()
         if len(blocks) != 1 or len(blocks[0] or ()) != 1 or blocks[0][0][1] != 1:
             return sources
         kind = blocks[0][0][0]

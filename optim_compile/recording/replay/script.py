@@ -122,6 +122,8 @@ class Script:
             return value
         self.fix_type(value)
         self.guard("{} == {}", value, value.value)
+        if isinstance(value.value, float) and not value.value:  # The two zeros are equal.
+            self.guard("{}({}) == {}", repr, value, repr(value.value))
         return value.value
 
     def is_plain(self, value: Any) -> bool:
