@@ -1,7 +1,8 @@
 """Estimates whether kernels beat the step as written.
 
 It counts and never times, so that every run and every rank of a job makes the same choice, and so rounds
-alike. Only the ratios of the constants matter. They are microseconds, as `benchmarks/sweep.py` finds them.
+alike. Only the ratios of the constants matter. They are microseconds on a Zen 2.
+`benchmarks/sweep.py` shows whether they still keep every class level with eager.
 """
 
 from collections.abc import Iterable
@@ -21,7 +22,7 @@ LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
 # A replay's fixed cost is given less that of torch's wrapper around `step`, which compiling saves.
 _REPLAY, _KIND, _MEMBER, _LINE, LAUNCH, TORCH_RUN = 6.0, 6.0, 0.3, 0.03, 15.0, 12.0
 LEVEL = 1.02  # A replay that takes this share of eager's time counts as level with it, and is preferred.
-PROBE, PROBED_MEMBER = 30.0, 4.5
+PROBE, PROBED_MEMBER = 60.0, 4.5
 _SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 12.0, 1.0, 18.0, 10.0, 45.0, 110.0
 
 

@@ -36,6 +36,8 @@ def _times(kind: Scope, ops: list[Op], attempt: Attempt) -> tuple[float, float]:
         later = {cell for op in ops[ops.index(run[-1]) + 1 :] for cell in op.operands}
         written = {cell for op in run for cell in op.written} - made | made & later
         compiled += costs.LAUNCH + costs.traffic(cell.layout for cell in (*read, *written)) * scale
+        summed = (op.operands[0].layout for op in run if op.effect.reduces)
+        compiled += costs.traffic(summed) * scale  # A kernel sums in float64, and may need a pass for it.
         compiled += costs.ALLOCATION * len(members) * len(made & later)
     return eager, compiled
 

@@ -18,6 +18,8 @@ from .values import Refusal
 _MOST_TRACES = 16
 _MOST_UNUSED = 10  # Beyond this many traces that have served only once, the step counts as ever changing.
 _MOST_MISSES = 32
+# A miss that shows only once the parameters are being sorted costs several times what a replay gains.
+_WASTE_OF_MISS, _MOST_WASTE = 4, 32
 _LONGEST_WAIT = 4096
 _CHANGING = Cause("it takes a new path, or needs a number that has changed, at nearly every step")
 
@@ -28,7 +30,7 @@ class Replayer:
         self._traces: list[Trace] = []  # The one used last comes first.
         self._prologue: Callable[..., Any] | None = None
         self._failures = Counter[Cause | None]()
-        self._steps = self._next_try = self._unused = self._misses = self.trace_count = 0
+        self._steps = self._next_try = self._unused = self._misses = self._waste = self.trace_count = 0
         self.failure = Account()  # This tells why the latest step got no replay.
 
     def count_step(self) -> None:
@@ -75,6 +77,7 @@ class Replayer:
 
     def prepare(self, call: StepCall) -> Attempt | None:
         """Returns a step that has passed all checks, and has changed nothing yet."""
+        has_sorted = False
         for trace in self._traces:
             attempt = trace.attempt(call[1], call[2], call[3], self._runner)
             if attempt is not None and attempt.commit:
@@ -83,8 +86,15 @@ class Replayer:
                     self._traces.insert(0, trace)
                 if not trace.is_reused:
                     trace.is_reused, self._unused = True, self._unused - 1
+                self._waste -= self._waste > 0
                 return self._if_independent(attempt)
+            has_sorted = has_sorted or attempt is not None
         self._count_miss()
+        if has_sorted:
+            self._waste = min(self._waste + _WASTE_OF_MISS, _MOST_WASTE)
+            if self._waste == _MOST_WASTE:
+                self._traces.clear()
+                self._fail(_CHANGING)
         return self._trace(call) if self._steps >= self._next_try else None
 
     def _count_miss(self) -> None:
