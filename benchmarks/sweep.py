@@ -169,7 +169,8 @@ def examine(cls: type, sizes: Sequence[str] = ()) -> dict[str, Any]:
         compiled = problem.trial(lambda params: oc.compile(make(params), backend="cpp")).train(STEPS)
         wrong = differences(outcome_of(compiled), {"eager": eager}, exact, torch.float32)
         result = {"wrong": wrong, "route": route_of(compiled), "kernels": compiled.count_launches().kernels}
-        for size in sizes:
+        is_slow = time_step(problem.trial(make).train(1)) > LONGEST_STEP_SECONDS / 25
+        for size in set(sizes) & {"one"} if is_slow else sizes:
             shapes = [x for x in SIZES[size] if len(x) == 2 or any(len(own) != 2 for own in problem.shapes)]
             result[size] = measure(make, replace(problem, shapes=shapes), counts_bytes=size == "large")
     except Exception as error:

@@ -220,6 +220,13 @@ def test_an_elementwise_loop_becomes_one_kernel(update, path):
     assert ours._stepper.tracer.traces <= 3
 
 
+def test_a_dot_product_of_flattened_tensors_joins_the_kernel():
+    def update(p, state, group, position):
+        p.sub_(p.grad * torch.dot(p.grad.flatten(), (p - 1).view(-1)), alpha=0.01)
+
+    assert train_both(lambda params: Loop(params, update))[1].total == 1
+
+
 @pytest.mark.parametrize(
     "update", [reads_a_norm, branches_on_a_value, writes_through_a_view, divides_by_zero_once]
 )

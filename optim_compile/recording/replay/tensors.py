@@ -194,6 +194,8 @@ class Tensors:
         name = SPELLINGS[function].name if function in SPELLINGS else ""
         if function in _SUMS and isinstance(first, TensorValue) and self.loops.is_outer(first):
             return self._add_to_shared(function, args, kwargs)
+        if function in (torch.dot, Tensor.dot) and not kwargs and (factors := _unflattened(args)):
+            return self.call(Tensor.sum, [self.call(Tensor.mul, factors)])
         if name in reducing.NAMES and isinstance(first, TensorValue):
             args, kwargs = (
                 (first, *map(self._fixed, args[1:])),
@@ -317,6 +319,22 @@ class Tensors:
             total.value = self.call(Tensor.add, [start, found] if is_tensor else [found, start])
         else:
             self.call(Tensor.add_, [total, found])
+
+
+def _unflattened(vectors: Sequence[Any]) -> list[TensorValue] | None:
+    """The tensors behind a dot product of two flattened ones, which a kernel can take as they are."""
+    if len(vectors) != 2 or not all(
+        isinstance(x, TensorValue) and len(x.cell.layout.shape) == 1 for x in vectors
+    ):
+        return None
+    tensors = [vector.views or vector for vector in vectors]
+    model, layouts = tensors[0].cell.layout, [x.cell.layout for x in (*tensors, *vectors)]
+    is_whole = all(
+        x.order == () and (x.size, x.dtype, x.device) == (model.size, model.dtype, model.device)
+        for x in layouts
+    )
+    is_wide = model.dtype in (torch.float32, torch.float64)  # Half precision would round each product.
+    return tensors if is_whole and is_wide and layouts[0].shape == layouts[1].shape else None
 
 
 def _is_number(layout: Layout) -> bool:
