@@ -92,10 +92,10 @@ class Tracer:
             nonlocal is_first_call
             was_first, is_first_call = is_first_call, False
             result.loss = closure(*args, **kwargs)
-            if was_first and replayer.has_same_prologue(traced, before):
-                with torch.set_grad_enabled(grad_mode):
-                    if attempt := replayer.prepare(traced):
-                        raise _Replayed(self._replay(attempt))
+            with torch.set_grad_enabled(grad_mode):
+                is_unchanged = was_first and replayer.has_same_prologue(traced, before)
+                if is_unchanged and (attempt := replayer.prepare(traced)):
+                    raise _Replayed(self._replay(attempt))
             return result.loss
 
         call = _with_closure(call, evaluate_and_replay)

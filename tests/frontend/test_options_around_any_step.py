@@ -176,7 +176,7 @@ def test_gradients_may_come_from_a_closure(cls):
 @pytest.mark.parametrize("cls", [Momentum, KeepsBareTensors])
 @pytest.mark.filterwarnings("error:the checkpoint holds")
 def test_a_checkpoint_resumes_the_average(cls):
-    ours, eager = pair(cls, **OPTIONS)
+    ours, eager = pair(cls, backend="cpp", **OPTIONS)
     averages = weights_of(eager)
     with count_kernels() as launches:
         train_both(ours, eager, averages, range(2))

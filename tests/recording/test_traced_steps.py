@@ -563,6 +563,14 @@ def test_closures_and_hooks():
     assert_same(ours, eager)
 
 
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_a_closure_is_replayed_in_either_grad_mode(grad_mode):
+    optimizer = oc.compile(Loop(make_params()), backend="cpp")
+    with torch.set_grad_enabled(grad_mode):
+        assert optimizer.step(lambda: set_grads(params_of(optimizer), 0) or 7) == 7
+    assert route_of(optimizer) is Route.REPLAYED
+
+
 def test_a_closure_that_is_called_many_times():
     class OwnLBFGS(torch.optim.LBFGS):
         def _numel(self):  # with a helper of its own, it is traced and does not get our procedure

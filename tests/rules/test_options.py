@@ -281,7 +281,7 @@ class Plain(torch.optim.Optimizer):
 
 
 def test_an_optimizer_without_a_rule_gets_them_unfused():
-    ours, recipe = oc.compile(Plain(make_params()), **ALL), Recipe(Plain(make_params()), **ALL)
+    ours, recipe = oc.compile(Plain(make_params()), backend="cpp", **ALL), Recipe(Plain(make_params()), **ALL)
     for seed, edit in enumerate([poison, None, shrink, poison, None]):
         step_both(ours, recipe, "stock" if edit is poison else "compiled", seed, edit)
     restored = oc.compile(Plain(params_of(ours)), **ALL)

@@ -199,7 +199,7 @@ class ReplacesDataCured(Base):
 
 class Flattens(Base):
     def update(self, p, state, group):
-        overlap = torch.dot(p.view(-1), p.grad.view(-1))  # fault
+        overlap = torch.vdot(p.view(-1), p.grad.view(-1))  # fault
         p.sub_(p.grad * overlap.sigmoid(), alpha=group["lr"])
 
 

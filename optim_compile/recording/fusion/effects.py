@@ -22,7 +22,7 @@ from .rounding import rounded_operands
 
 # Beside pointwise ops and views, these never fail on a value, and their results' shapes depend on none.
 _SAFE_OP_NAMES = """
-    mm bmm addmm baddbmm addbmm mv addmv dot addr linalg_qr trace tril triu diag_embed flip roll repeat
+    mm bmm addmm baddbmm addbmm mv addmv dot vdot addr linalg_qr trace tril triu diag_embed flip roll repeat
     sum mean amax amin aminmax max min prod var std var_mean std_mean linalg_vector_norm norm cumsum all any
     count_nonzero argmax argmin sort topk median cat stack constant_pad_nd _softmax _unsafe_view
     _foreach_mul squeeze unsqueeze t transpose _to_copy lift_fresh lift_fresh_copy eye arange empty new_empty

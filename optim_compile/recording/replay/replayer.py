@@ -94,7 +94,7 @@ class Replayer:
             self._waste = min(self._waste + _WASTE_OF_MISS, _MOST_WASTE)
             if self._waste == _MOST_WASTE:
                 self._traces.clear()
-                self._fail(_CHANGING)
+                self._fail(self.failure.refusal or _CHANGING)
         return self._trace(call) if self._steps >= self._next_try else None
 
     def _count_miss(self) -> None:
@@ -128,6 +128,8 @@ class Replayer:
             self._fail(Cause(str(failure), failure.frames) if isinstance(failure, Refusal) else None)
             return None
         self.trace_count, self._unused = self.trace_count + 1, self._unused + 1
+        if self.failure.refusal != _CHANGING:
+            self.failure = Account()
         if self._unused > _MOST_UNUSED:
             self._traces = [known for known in self._traces if known.is_reused]
             self._fail(_CHANGING)

@@ -205,7 +205,7 @@ _OBSTACLES = [
         r"^`(dot|vdot)`",
         "",
         "A kernel follows each tensor in its own shape, and this needs it flat.",
-        "Work on the tensor as it is: `(a * b).sum()` for the `torch.dot` of two flattened tensors.",
+        "Work on the tensor as it is: `(a * b).sum()` for the product of two flattened tensors.",
     ),
     _Advice(
         r"^`(sum|mean|norm|amax|amin|linalg_vector_norm|var|std)`",
