@@ -77,4 +77,5 @@ class Tally:
     @property
     def pays(self) -> bool:
         overhead = _SEEN_CALL * self.calls + _BUILTIN_CALL * self.builtin_calls + _DEFERRED_OP * self.ops
-        return self.saved > overhead + _RUN * self.runs + _FLUSH * self.launches + _DEFERRAL
+        overhead += _RUN * self.runs + _FLUSH * self.launches + _DEFERRAL
+        return self.saved > 2 * overhead  # Python runs slower between ops that have emptied the caches.

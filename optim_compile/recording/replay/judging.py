@@ -36,8 +36,11 @@ def _times(kind: Scope, ops: list[Op], attempt: Attempt) -> tuple[float, float]:
         later = {cell for op in ops[ops.index(run[-1]) + 1 :] for cell in op.operands}
         written = {cell for op in run for cell in op.written} - made | made & later
         compiled += costs.LAUNCH + costs.traffic(cell.layout for cell in (*read, *written)) * scale
-        summed = (op.operands[0].layout for op in run if op.effect.reduces)
-        compiled += costs.traffic(summed) * scale  # A kernel sums in float64, and may need a pass for it.
+        # A sum is taken in float64. One along an axis also makes the kernel read all its tensors again.
+        for op in (op for op in run if op.effect.reduces):
+            summed = op.operands[0].layout
+            again = [cell.layout for cell in read] + [summed] * (3 if summed.dtype.itemsize == 8 else 1)
+            compiled += costs.traffic([summed] + again * (not op.results[0].is_scalar)) * scale
         compiled += costs.ALLOCATION * len(members) * len(made & later)
     return eager, compiled
 
