@@ -172,9 +172,7 @@ def examine(cls: type, sizes: Sequence[str] = ()) -> dict[str, Any]:
         is_slow = time_step(problem.trial(make).train(1)) > LONGEST_STEP_SECONDS / 25
         for size in set(sizes) & {"one"} if is_slow else sizes:
             shapes = [x for x in SIZES[size] if len(x) == 2 or any(len(own) != 2 for own in problem.shapes)]
-            result[size] = measure(
-                make, replace(problem, shapes=shapes), counts_bytes=size in ("medium", "large")
-            )
+            result[size] = measure(make, replace(problem, shapes=shapes), counts_bytes=size == "large")
     except Exception as error:
         return {"wrong": [f"{type(error).__name__}: {error}"[:300]], "route": "failed"}
     return result | {"refusal": str(stepper_of(compiled.optimizer).tracer.account.refusal or "")}
@@ -186,8 +184,7 @@ def summarise(results: dict[str, dict[str, Any]], sizes: Sequence[str]) -> None:
     for name, result in results.items():
         counts = Counter(exported=1)
         if name in ran:
-            # A class that is too slow for the large set is judged on the medium one.
-            is_fused = ((result.get("large") or result.get("medium", {})).get("share") or 0) >= 0.9
+            is_fused = (result.get("large", {}).get("share") or 0) >= 0.9
             counts.update(
                 {"ran": 1, "wrong": bool(result["wrong"]), result["route"]: 1, "90% fused": is_fused}
             )

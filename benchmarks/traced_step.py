@@ -34,7 +34,6 @@ CLASSES = {
     "Schedule-Free": "schedulefree:AdamWScheduleFree",
     "Adafactor": "transformers.optimization:Adafactor",
     "Prodigy": "pytorch_optimizer:Prodigy",
-    "SOAP": "pytorch_optimizer:SOAP",
     "GaLore": "pytorch_optimizer:GaLore",
     "APOLLO": "pytorch_optimizer:APOLLO",
 }
@@ -110,8 +109,7 @@ def on_resnet(name: str) -> dict[str, float]:
     trial, ours = workload.warm_up(partial(build, name, is_compiled=True), steps=4)
     floor = floor_of(traffic_of(trial.optimizer), trial.device)
     floor_timer = block_timer(partial(seconds_of, floor, trial.device), BLOCK_SECONDS)
-    rounds = 3 if name == "SOAP" else 15
-    return interleaved_medians({"eager": eager, "ours": ours, "floor": floor_timer}, rounds)
+    return interleaved_medians({"eager": eager, "ours": ours, "floor": floor_timer}, rounds=15)
 
 
 def main() -> None:
