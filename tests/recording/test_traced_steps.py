@@ -444,6 +444,26 @@ def test_a_stack_of_matrices_goes_back_to_its_parameters_in_order(reuses_stack):
     assert launches.kernels > 0 and launches.aten.count("aten::matmul") == 6
 
 
+class ReadsALoneParameter(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        params = self.param_groups[0]["params"]
+        halves = [p.grad * 0.5 for p in params]
+        before = halves[0].sum()
+        for half in halves:
+            half.add_(1)
+        scale = sum(half.sum() for half in halves).item()
+        for p in params:
+            p.sub_(p.grad * before, alpha=0.001 * scale)
+
+
+def test_a_lone_parameters_tensor_is_read_as_it_was_at_that_line():
+    assert train_both(ReadsALoneParameter, params=lambda device: make_params([(7,)]))[1].kernels > 0
+
+
 class Clipped(torch.optim.Optimizer):
     """Foreach ops, scaled by a sum over all parameters."""
 

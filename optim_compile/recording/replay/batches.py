@@ -12,12 +12,8 @@ _MIXES = "it stacks tensors of several parameters that are not matrices of one s
 
 class Batches:
     def __init__(self, lists: Lists) -> None:
-        self.lists, self.loops, self.script, self.tensors = (
-            lists,
-            lists.loops,
-            lists.script,
-            lists.heap.tensors,
-        )
+        self.lists, self.loops, self.script = lists, lists.loops, lists.script
+        self.tensors = lists.heap.tensors
         self._stacked: dict[int, list[Scope]] = {}  # It has the kinds of the latest stack of each length.
         self._alone: dict[TensorValue, TensorValue] = {}
 

@@ -86,11 +86,14 @@ def without_writes(entries: Sequence[Entry]) -> tuple[list[Entry], dict[Cell, Ce
         return copies.get(cell, cell)
 
     for scope, op in entries:
-        if isinstance(op, Scatter) or (isinstance(op, Gather) and op.result.layout.shape[1:]):
-            raise Refusal("it reads a value that depends on a stack of matrices")
+        # What a probe gathers is used again, so it must be a copy, and a small one.
+        if isinstance(op, Scatter) or (
+            isinstance(op, Gather) and (op.is_alone or op.result.layout.shape[1:])
+        ):
+            raise Refusal("it reads a value after it has used its parameters' tensors outside their loop")
         if isinstance(op, Gather):
             stretches = [[(kind, copies.get(cell, cell)) for kind, cell in own] for own in op.stretches]
-            copied.append((scope, Gather(stretches, op.result, op.is_alone)))
+            copied.append((scope, Gather(stretches, op.result)))
         else:
             again = scope.tape.op(op.effect, [counterpart(scope, cell) for cell in op.operands], op.numbers)
             copies.update((old, new) for old, new in zip(op.results, again.results) if old in op.made)
