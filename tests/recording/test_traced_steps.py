@@ -444,24 +444,47 @@ def test_a_stack_of_matrices_goes_back_to_its_parameters_in_order(reuses_stack):
     assert launches.kernels > 0 and launches.aten.count("aten::matmul") == 6
 
 
-class ReadsALoneParameter(torch.optim.Optimizer):
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.1})
-
-    @torch.no_grad()
-    def step(self):
-        params = self.param_groups[0]["params"]
-        halves = [p.grad * 0.5 for p in params]
-        before = halves[0].sum()
-        for half in halves:
-            half.add_(1)
-        scale = sum(half.sum() for half in halves).item()
-        for p in params:
-            p.sub_(p.grad * before, alpha=0.001 * scale)
+def reads_a_value_afterwards(self, params, halves):
+    before = halves[0].sum()
+    for half in halves:
+        half.add_(1)
+    scale = sum(half.sum() for half in halves).item()
+    for p in params:
+        p.sub_(p.grad * before, alpha=0.001 * scale)
 
 
-def test_a_lone_parameters_tensor_is_read_as_it_was_at_that_line():
-    assert train_both(ReadsALoneParameter, params=lambda device: make_params([(7,)]))[1].kernels > 0
+def reads_and_then_writes(self, params, halves):
+    first = halves[0].mT
+    for p, half in zip(params, halves):
+        product = half.abs() @ first
+        half.add_(1)
+        p.sub_(product @ half, alpha=0.01)
+
+
+def keeps_the_stack(self, params, halves):
+    self.param_groups[0]["kept"] = stack = torch.stack(halves)
+    for p, half in zip(params, stack.unbind()):
+        p.sub_(half, alpha=0.1)
+        half.add_(1)
+
+
+@pytest.mark.parametrize("body", [reads_a_value_afterwards, reads_and_then_writes, keeps_the_stack])
+def test_a_tensor_of_one_parameter_and_of_the_whole_step_is_one_memory(body):
+    made = []
+
+    class Lone(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            params = self.param_groups[0]["params"]
+            body(self, params, [p.grad * 0.5 for p in params])
+
+    def make(params):
+        made.append(Lone(params, {"lr": 0.1}))
+        return made[-1]
+
+    shape = (7,) if body is reads_a_value_afterwards else (3, 3)
+    assert train_both(make, params=lambda device: make_params([shape]))[1].kernels > 0
+    torch.testing.assert_close(*(optimizer.param_groups[0].get("kept", 0) for optimizer in made))
 
 
 class Clipped(torch.optim.Optimizer):

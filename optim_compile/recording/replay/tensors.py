@@ -47,6 +47,7 @@ class Tensors:
         self.frozen: set[Cell] = set()  # Two copies stand for one tensor here, so neither may change.
         # For a tensor of a kind, this has those of the step as a whole that are the same memory.
         self.twins: dict[Cell, list[Cell]] = defaultdict(list)
+        self._read_by_kinds: set[Cell] = set()
         self._outdated: set[Cell] = set()  # A kind has written to a twin of each.
         self.latest_op: Op | None = None
         loops.add_total = self._add_total
@@ -114,10 +115,13 @@ class Tensors:
             if self.loops.grad_mode and at in effect.differentiated and self.requires_grad(tensor):
                 raise Refusal("autograd records the step")
             self.loops.note_read(tensor, tensor.cell.base)
+            if self.loops.is_outer(tensor):
+                self._read_by_kinds.add(tensor.cell.base)
             if at in effect.written:
                 self.loops.note_change(tensor)
-                self._outdated.update(self.twins.get(tensor.cell.base, ()))
-                if tensor.cell.base in self.frozen:
+                self._outdated.update(twins := self.twins.get(tensor.cell.base, ()))
+                # A plan takes twins for unrelated, so it could move this write ahead of such a read.
+                if tensor.cell.base in self.frozen or not self._read_by_kinds.isdisjoint(twins):
                     raise Refusal(
                         "it changes a tensor that serves both one parameter and the step as a whole"
                     )

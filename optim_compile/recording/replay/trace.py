@@ -17,7 +17,7 @@ from ..fusion.running import Batch, Runner
 from ..fusion.tape import Cell
 from .phases import Phases
 from .probes import PlannedProbe, Probe, terms_in_order
-from .program import Entry, needed_for
+from .program import Entry, Gather, Scatter, needed_for
 from .source import Source
 from .values import Group, Scope
 
@@ -208,7 +208,10 @@ def live_entries(source: Source, entries: list[Entry]) -> tuple[list[Entry], set
     """The work that the step's result depends on, and the cells that its commit stores."""
     stored = {cell for commit in source.commits for cell in commit.cells}
     inputs = (tensor.cell for commit in source.commits for tensor in commit.scope.inputs)
-    return needed_for(entries, [*stored, *inputs]), stored
+    # A write to one of these also changes a tensor of the step as a whole.
+    twins = [cell for _, op in entries if isinstance(op, Scatter) for cell in op.made]
+    twins += [cell for _, op in entries if isinstance(op, Gather) and op.is_alone for cell in op.operands]
+    return needed_for(entries, [*stored, *inputs, *twins]), stored
 
 
 class Trace:
