@@ -25,10 +25,10 @@ from .values import (
     Scoped,
     SetValue,
     TensorValue,
-    Var,
     Variable,
     is_data,
     unsupported,
+    value_now,
 )
 
 _UNKNOWN = {
@@ -49,7 +49,7 @@ _POPPING = (
 
 
 def _is_number(value: Any) -> bool:
-    return type(value.value if isinstance(value, Var) else value) in NUMBER_TYPES
+    return type(value_now(value)) in NUMBER_TYPES
 
 
 class Machine(Protocol):

@@ -41,6 +41,7 @@ from .values import (
     Var,
     type_of,
     unsupported,
+    value_now,
 )
 
 Handler = Callable[..., Any]  # It takes the machine, and then the call's own arguments.
@@ -207,10 +208,7 @@ def _sum(machine: Machine, iterable: Any, /, start: Any = 0) -> Any:
     if machine.lists.script.is_plain((*machine.lists.parts(items), start)):
         return _pure(sum, machine, items, start)
     values = (start, *(value for stretch in items.stretches for _, value in stretch))
-    if (
-        all(type(x.value if isinstance(x, Var) else x) in NUMBER_TYPES for x in values)
-        and not machine.loops.loop
-    ):
+    if all(type(value_now(x)) in NUMBER_TYPES for x in values) and not machine.loops.loop:
         return machine.lists.heap.tensors.probes.sum_of(start, items.parts or [])
     return machine.call(prelude.total_of, [items, start], {})
 

@@ -22,6 +22,7 @@ from .values import (
     Stage,
     Var,
     unsupported,
+    value_now,
 )
 
 _MISALIGNED = "it pairs lists whose items belong to different parameters"
@@ -176,7 +177,7 @@ class Lists:
             return place[0][place[1]]
         if value.name and (value.parts is None or value.group) and isinstance(index, (Var, int)):
             value.has_unknown_reads |= isinstance(index, Var)
-            at = index.value if isinstance(index, Var) else index
+            at = value_now(index)
             return self.heap.load(
                 value.real[at], "{}[{}]" if isinstance(index, Var) else f"{{}}[{at:d}]", value, index
             )

@@ -17,9 +17,9 @@ from .values import (
     Refusal,
     Stacked,
     TensorValue,
-    Var,
     type_of,
     unsupported,
+    value_now,
 )
 
 _READS = ("numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__")
@@ -116,7 +116,7 @@ def call_method(machine: Machine, receiver: Any, name: str, args: list[Any], kwa
         return _of_list(machine, receiver, name, *args, **kwargs)
     if isinstance(receiver, GradMode):
         return _of_grad_mode(machine, receiver, name)
-    cls = type(receiver.value if isinstance(receiver, Var) else receiver)
+    cls = type(value_now(receiver))
     if cls not in (str, tuple, torch.Size, float, int) and name != "item":
         raise unsupported(f"calls `{name}` of", receiver)
     return machine.lists.script.compute(

@@ -29,6 +29,7 @@ from .values import (
     Var,
     type_of,
     unsupported,
+    value_now,
 )
 
 _NAMES = {
@@ -164,7 +165,7 @@ class Operators:
         if isinstance(container, ObjectValue) and type(container.real) is set:
             is_input = isinstance(value, TensorValue) and value.name
             if is_input or isinstance(value, Var) or self.script.is_plain(value := self.script.fix(value)):
-                real = value.real if is_input else value.value if isinstance(value, Var) else value
+                real = value.real if is_input else value_now(value)
                 return self.heap.load(real in container.real, "({} in {})", value, container)
         is_list = isinstance(container, ListValue) or type(container) is tuple
         if container == frozenset() or (is_list and not self.lists.parts(container)):

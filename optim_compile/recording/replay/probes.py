@@ -17,7 +17,7 @@ from ..fusion.tape import Cell, Op
 from .phases import Members, Phases
 from .program import Entry, Gather, needed_for, unary_op, without_writes
 from .script import Expression, Script
-from .values import Block, Refusal, Scope, Stage, Var
+from .values import Block, Refusal, Scope, Stage, Var, value_now
 
 _MOST_PROBES = 8
 READS_VALUE = "it reads a tensor's value"
@@ -61,10 +61,6 @@ def _add_up(terms: Sequence[Any], start: Any) -> Any:
     for term in terms:
         start = start + term
     return start
-
-
-def _present(number: Any) -> Any:
-    return number.value if isinstance(number, Var) else number
 
 
 class Probes:
@@ -158,16 +154,16 @@ class Probes:
 
     def _total(self, add_up: Callable[..., Any], start: Any, parts: Sequence[Any]) -> Any:
         """Each part is one number, or a list of kinds with a number for each of their members."""
-        fields, operands, estimate = [], [], _present(start)
+        fields, operands, estimate = [], [], value_now(start)
         for part in parts:
             if type(part) is list:
                 fields.append("*reader.terms({})")
                 operands.append([self._place_of(kind, term) for kind, term in part])
-                estimate = _add_up([kind.count * _present(term) for kind, term in part], estimate)
+                estimate = _add_up([kind.count * value_now(term) for kind, term in part], estimate)
             else:
                 fields.append("{}")
                 operands.append(part)
-                estimate = estimate + _present(part)
+                estimate = estimate + value_now(part)
         template = f"reader.note({{}}([{', '.join(fields)}], {{}}))"
         return self._late(self._script.expression(template, add_up, *operands, start).text, estimate)
 

@@ -24,7 +24,18 @@ from .loops import CARRIED, Loops, Terms
 from .probes import Probes
 from .program import Entry, Gather
 from .script import Expression
-from .values import ListValue, Outside, Refusal, Scope, Stage, TensorValue, Var, Variable, unsupported
+from .values import (
+    ListValue,
+    Outside,
+    Refusal,
+    Scope,
+    Stage,
+    TensorValue,
+    Var,
+    Variable,
+    unsupported,
+    value_now,
+)
 
 _NO_LAYOUT = Layout((), (), torch.float32, torch.device("meta"))
 _MOST_SHARED_TENSORS = 400
@@ -41,9 +52,7 @@ class Tensors:
         self.entries: list[Entry] = []
         self.counters, self.probes = Counters(self.script), Probes(self.script, self.entries, late_values)
         self._inputs: dict[object, TensorValue] = {}
-        self._reader = Reader(
-            self.layout_if_tensor, lambda x: x.value if isinstance(x, Var) else x, self._fixed
-        )
+        self._reader = Reader(self.layout_if_tensor, value_now, self._fixed)
         self.frozen: set[Cell] = set()  # Two copies stand for one tensor here, so neither may change.
         # For a tensor of a kind, this has those of the step as a whole that are the same memory.
         self.twins: dict[Cell, list[Cell]] = defaultdict(list)
@@ -140,7 +149,7 @@ class Tensors:
             self.script.whole if isinstance(number, Var) and number.stage is Stage.LATE else self.loops.scope
         )
         scope.numbers.append(self.script.expression("{}", number).text)
-        scope.number_values.append(self._reader.peek(number))
+        scope.number_values.append(value_now(number))
         return len(scope.numbers) - 1 if scope is self.loops.scope else -len(scope.numbers)
 
     def value_of(self, tensor: TensorValue) -> Any:
@@ -312,7 +321,7 @@ class Tensors:
         if not all(isinstance(term, TensorValue) for _, term in terms):
             raise Refusal(CARRIED)
         is_tensor = isinstance(start, TensorValue)
-        if not (is_tensor or type(self._reader.peek(start)) in (int, float)):
+        if not (is_tensor or type(value_now(start)) in (int, float)):
             raise unsupported("adds tensors to", start)
         self.script.require_members([kind for kind, _ in terms])
         dtypes = [x.cell.layout.dtype for x in ([start] if is_tensor else [term for _, term in terms])]

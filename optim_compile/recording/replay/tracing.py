@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters.dispatching import autocast_dtypes
 from optim_compile.errors import first_line
+from optim_compile.step.averages import parameters_of
 
 from ..fusion.forms import Unrecordable
 from ..fusion.running import Runner
@@ -46,7 +47,7 @@ class StepCall(NamedTuple):
 
     @property
     def params(self) -> list[torch.Tensor]:
-        return [param for group in self.optimizer.param_groups for param in group["params"]]
+        return parameters_of(self.optimizer)
 
 
 def _interpret(interpreter: Interpreter, call: StepCall) -> Any:

@@ -307,6 +307,11 @@ class GradMode(Scoped):
     before: bool | None = None  # It is set while the manager has a mode to restore.
 
 
+def value_now(value: Any) -> Any:
+    """What a variable holds in the step that is being traced. Anything else is returned as it is."""
+    return value.value if isinstance(value, Var) else value
+
+
 def type_of(value: Any) -> type:
     if isinstance(value, Var):
         return type(value.value)
