@@ -22,6 +22,7 @@ LEAST_DEFERRED_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
 # A replay's fixed cost is given less that of torch's wrapper around `step`, which compiling saves.
 _REPLAY, _KIND, _MEMBER, _LINE, LAUNCH, TORCH_RUN = 6.0, 6.0, 0.3, 0.03, 15.0, 12.0
 LEVEL = 1.02  # A replay that takes this share of eager's time counts as level with it, and is preferred.
+INSTRUCTION = 0.03  # Eager runs each instruction that the trace has followed, at least once.
 PROBE, PROBED_MEMBER = 60.0, 4.5
 _SEEN_CALL, _BUILTIN_CALL, _DEFERRED_OP, _RUN, _FLUSH, _DEFERRAL = 12.0, 1.0, 18.0, 10.0, 45.0, 110.0
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import optim_compile as oc
-from optim_compile.testing import assert_parity
+from optim_compile.testing import assert_parity, count_launches
 
 pytest.importorskip("timm", reason="needs the `others` extra")
 sweep = pytest.importorskip("sweep")
@@ -23,6 +23,15 @@ ROUTES = dict.fromkeys(REPLAYED, "replayed") | {"timm.Lookahead": "wrapper", "ti
 def test_parity_over_fifty_steps(name):
     result = sweep.examine(sweep.exported()[name])
     assert (result["wrong"], result["route"]) == ([], ROUTES[name]) and result["kernels"] > 0
+
+
+def test_lion_stays_compiled_with_an_optimizer_for_each_parameter():
+    param = torch.nn.Parameter(torch.ones(32, 32))
+    optimizer, param.grad = oc.compile(sweep.exported()["timm.Lion"]([param])), torch.ones(32, 32)
+    optimizer.step()
+    with count_launches() as launches:
+        optimizer.step()
+    assert launches.kernels == 1
 
 
 @pytest.mark.parametrize("backend", ["cpp", "triton"])

@@ -79,7 +79,7 @@ class Interpreter:
             Attributes(self.heap, self.call, self.stacks.batches.alone),
         )
         self.frames: list[Frame] = []
-        self._instructions, self._stops_at_closure, self._has_called_closure = 0, stops_at_closure, False
+        self.instruction_count, self._stops_at_closure, self._has_called_closure = 0, stops_at_closure, False
         self._decorators: list[tuple[int, bool]] = []  # Each has its depth, and the grad mode to restore.
 
     def close(self) -> None:
@@ -95,8 +95,8 @@ class Interpreter:
         return tuple((x.code.co_filename, x.line) for x in self.frames if x.globals is not vars(prelude))
 
     def count_instruction(self) -> None:
-        self._instructions += 1
-        if self._instructions > _MOST_INSTRUCTIONS:
+        self.instruction_count += 1
+        if self.instruction_count > _MOST_INSTRUCTIONS:
             raise Refusal("its trace is too long")
 
     def _run(self, frame: Frame) -> tuple[Any, bool]:

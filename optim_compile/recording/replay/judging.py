@@ -53,9 +53,12 @@ def _by_scope(entries: Sequence[Entry]) -> dict[Scope, list[Op]]:
     return found
 
 
-def would_win(script: Script, as_written: list[Entry], work: list[list[Entry]], attempt: Attempt) -> bool:
+def would_win(
+    script: Script, as_written: list[Entry], work: list[list[Entry]], attempt: Attempt, instructions: int
+) -> bool:
     """It is asked before any kernel is built. `work` has the entries of the step itself and of each probe."""
     saved = costs.LEVEL * sum(_times(*pair, attempt)[0] for pair in _by_scope(as_written).items())
+    saved += costs.INSTRUCTION * instructions
     for entries in work:
         saved -= sum(_times(*pair, attempt)[1] for pair in _by_scope(entries).items())
         for gather in (op for _, op in entries if isinstance(op, Gather)):

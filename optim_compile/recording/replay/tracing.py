@@ -108,7 +108,9 @@ def _plan(
     trace, script, tensors = attempt.trace, interpreter.script, interpreter.tensors
     entries, stored = live_entries(source, tensors.entries)
     work = [entries, *(probe.entries for probe in tensors.probes.made)]
-    if not (settings.is_forced or would_win(script, tensors.entries, work, attempt)):
+    if not (
+        settings.is_forced or would_win(script, tensors.entries, work, attempt, interpreter.instruction_count)
+    ):
         raise WouldLose
     trace.phases = Phases(entries, stored, settings.backend, fuses=True)
     trace.probes = [probe.plan(settings.backend, fuses=True) for probe in tensors.probes.made]
