@@ -22,18 +22,24 @@ _INFIX = {
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
-_MATH = ("abs", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil")
+_MATH = ("abs", "sqrt", "erf", "floor", "ceil")
+# Torch's own kernels call these too. On a card `tl.exp` is an approximation, and `%` rounds its quotient.
+_LIBDEVICE_UNARY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "trunc")
+_LIBDEVICE_BINARY = ("atan2", "copysign", "fmod")
+LIBDEVICE_NAMES = (*_LIBDEVICE_UNARY, *_LIBDEVICE_BINARY, "nearbyint", "pow")
 _OPS = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
     **{op: f"tl.{op}({{0}})" for op in _MATH},
-    "pow": "power({0}.to(tl.float64), {1}.to(tl.float64)).to({type})",
-    "fmod": "{0} % {1}",
+    **{op: f"libdevice.{op}({{0}})" for op in _LIBDEVICE_UNARY},
+    **{op: f"libdevice.{op}({{0}}, {{1}})" for op in _LIBDEVICE_BINARY},
+    "round": "libdevice.nearbyint({0})",  # Its `round` takes halves away from zero.
+    "pow": "power({0}, {1})",
     "fma": "{0} * {1} + {2}",
-    "neg": "{0} * -1",
+    "neg": "{0} * -1",  # Triton 3.6 subtracts from zero for `-x`, which never gives -0.
     "square": "{0} * {0}",
     "reciprocal": "1.0 / {0}",
     "rsqrt": "1.0 / tl.sqrt({0})",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
+    "sigmoid": "1.0 / (1.0 + libdevice.exp(-{0}))",
     "sign": "({0} > 0).to({type}) - ({0} < 0).to({type})",
     "relu": "tl.where({0} < 0, 0, {0})",
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -54,18 +60,23 @@ _OPS = {
     "round_by_low_bits": "round_by({0}, {1} & 0xFFFF)",
     "round_by_high_bits": "round_by({0}, {1} >> 16)",
 }
-# In float32 the plain spellings are approximations.
+_ONE_OVER = "tl.div_rn(tl.full([], 1, tl.float32), {})"
+# In float32 the plain division and root are approximations.
 _FLOAT32_OPS = _OPS | {
     "truediv": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
-    "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
-    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
+    "reciprocal": _ONE_OVER.format("{0}"),
+    "rsqrt": _ONE_OVER.format("tl.sqrt_rn({0})"),
+    "sigmoid": _ONE_OVER.format("1.0 + libdevice.exp(-{0})"),
+    "pow": "libdevice.pow({0}, {1})",
 }
 
 _MIXER_ROUNDS = "\n".join(f"    x = (x ^ (x >> {shift})) * {factor}" for shift, factor in rounding.ROUNDS)
 LIBRARY = f'''\
 # The loader supplies `jit`: triton.jit on a GPU, the interpreter elsewhere.
+# For the interpreter, it also replaces `libdevice`.
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @jit
@@ -81,15 +92,21 @@ def to_bfloat16(x):
 
 @jit
 def power(base, exponent):
-    """Exact where Python's is and a rule may compare it: for powers of two, and of small integers."""
-    size = tl.where(tl.abs(base) == 1, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
-    fractions = (base - tl.floor(base)) + (tl.abs(exponent) - tl.floor(exponent))
-    size = tl.where(fractions == 0, tl.floor(size + 0.5), size)
-    size = tl.where(exponent == 0, 1.0, tl.where(exponent == 1, tl.abs(base), size))
-    signed = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
-    root = tl.where(base == 0, size, tl.where(base == -float("inf"), size, float("nan")))
-    is_negative = base.to(tl.int64, bitcast=True) < 0
-    return tl.where(is_negative, tl.where(tl.floor(exponent) == exponent, signed, root), size)
+    """Exact where Python's is and a rule may compare it: for powers of two, and of small integers.
+
+    A card's `pow` can miss those by a rounding. Both arguments are float64.
+    """
+    base, exponent = tl.broadcast(base, exponent)
+    result = libdevice.pow(base, exponent)
+    is_whole = (tl.floor(base) == base) & (tl.floor(exponent) == tl.abs(exponent))
+    result = tl.where(is_whole, libdevice.nearbyint(result), result)
+    bits = tl.abs(base).to(tl.int64, bitcast=True)
+    log2 = (bits >> 52) - 1023
+    is_power_of_two = ((bits << 12) == 0) & (tl.abs(log2) < 1023)
+    # An exponent that fits a float32 leaves the product no rounding error, which `exp2` would magnify.
+    is_exact = is_power_of_two & (log2 != 0) & (exponent.to(tl.float32) == exponent) & (result == result)
+    exact = libdevice.copysign(libdevice.exp2(exponent * log2.to(tl.float64)), result)
+    return tl.where(exponent == 1, base, tl.where(is_exact, exact, result))
 
 
 @jit
@@ -128,6 +145,8 @@ def max_along(x, axis: tl.constexpr):
 
 
 def _constant(value: Value) -> str:
+    if repr(value.literal) == "-0.0":  # `tl.full` drops the sign of a zero.
+        return _OPS["neg"].format(f"tl.full([], 0, {TYPES[value.dtype]})")
     number = repr(value.literal) if math.isfinite(value.literal) else f"float('{value.literal}')"
     return f"tl.full([], {number}, {TYPES[value.dtype]})"
 

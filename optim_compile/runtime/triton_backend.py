@@ -58,9 +58,12 @@ def build(schedule: Schedule, artifact: Path) -> Manifest:
     }
 
 
-def _define(artifact: Path, manifest: Manifest, jit: Callable[..., Any]) -> dict[Launch, Any]:
+def _define(
+    artifact: Path, manifest: Manifest, jit: Callable[..., Any], **stand_ins: object
+) -> dict[Launch, Any]:
     namespace: dict[str, Any] = {"jit": jit, "__name__": f"optim_compile_{artifact.stem}"}
     exec(compile(manifest["source"], str(artifact), "exec"), namespace)  # Triton reads the file again
+    namespace.update(stand_ins)
     return {launch: namespace[launch.name] for launch in starmap(Launch, manifest["launches"])}
 
 
@@ -82,7 +85,9 @@ def load(artifact: Path, manifest: Manifest, device: torch.device) -> MakeLaunch
         if device.type == "cpu":
             from triton.runtime.interpreter import InterpretedFunction
 
-            functions = _define(artifact, manifest, InterpretedFunction)
+            from .interpreted_maths import libdevice
+
+            functions = _define(artifact, manifest, InterpretedFunction, libdevice=libdevice)
         else:
             with torch.cuda.device(device):
                 functions, binaries = compile_for_gpu(artifact, manifest)

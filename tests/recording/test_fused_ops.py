@@ -12,6 +12,7 @@ from support import count_kernels
 from torch.nn import Parameter
 
 import optim_compile as oc
+from optim_compile.lowerings.triton import ops as triton_ops
 from optim_compile.recording.account import Route
 from optim_compile.recording.fusion import elementwise, planning, reducing, running
 from optim_compile.recording.fusion.body import lowering_obstacle
@@ -130,18 +131,18 @@ REDUCTIONS = {
 
 
 @pytest.fixture(autouse=True)
-def only_triton_lacks_ops(monkeypatch):
+def obstacles(monkeypatch):
     """Torch takes over an op that cannot be lowered, so its result alone would not show that."""
     reasons = []
 
     def noted(body, backend):
         reason = lowering_obstacle(body, backend)
-        if reason and not reason.startswith("the Triton back end has no"):
+        if reason:
             reasons.append(f"{body.instructions[-2]}: {reason}")
         return reason
 
     monkeypatch.setattr(planning, "lowering_obstacle", noted)
-    yield
+    yield reasons
     assert not reasons, "\n".join(reasons)
 
 
@@ -398,13 +399,18 @@ def test_torch_takes_the_rows_that_a_launch_rejects(route, monkeypatch):
 
 
 @every_route
-def test_an_op_that_a_back_end_lacks_costs_only_its_own_place(route):
+def test_an_op_that_a_back_end_lacks_costs_only_its_own_place(route, obstacles, monkeypatch):
     def update(p, state):
         p.sub_(torch.tanh(state["b"].mul_(0.5)) * 2)
 
+    monkeypatch.delitem(triton_ops._FLOAT32_OPS, "tanh")
+    # The cache would keep the missing op from this test, or pass it on to later ones.
+    monkeypatch.setitem(globals(), "lowering_obstacle", lowering_obstacle.__wrapped__)
     ours, launches = compare(update, route, backend="triton", steps=1)
     assert launches == 2
     assert all("tanh" in cause.reason for cause in ours._stepper.tracer.account.torch_ops)
+    assert obstacles and all(reason.endswith("the Triton back end has no `tanh`") for reason in obstacles)
+    obstacles.clear()
 
 
 @every_route

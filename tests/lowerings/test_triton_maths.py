@@ -1,0 +1,112 @@
+"""Every function that a kernel has, against torch."""
+
+import math
+
+import pytest
+import torch
+from support import device_of, every_backend, step_checked
+from torch.nn import Parameter
+
+import optim_compile as oc
+from optim_compile.lowerings.cpp import ops as cpp_ops
+from optim_compile.lowerings.triton import ops as triton_ops
+
+
+def _unary(names):
+    return {name: lambda x, y, name=name: getattr(torch, name)(x) for name in names.split()}
+
+
+def _binary(names):
+    return {name: getattr(torch, name) for name in names.split()}
+
+
+EXACT = {
+    **_unary("neg abs sign floor ceil round trunc reciprocal"),
+    **_binary("div fmod"),
+    "copysign": lambda x, y: x.copysign(y.nan_to_num()),  # The sign of a NaN is not defined.
+    "negative_zero": lambda x, y: torch.where(x > y, x, -0.0),
+    "masks": lambda x, y: (x > 0).maximum(y.isinf()) ^ ((x < 1) < (y < 1)),
+    "integers": lambda x, y: (-((x > 0).long() * 3 - (y > 0).long())).clamp(min=-2).sign().abs(),
+}
+ROUNDED = _unary("sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid") | _binary("atan2 pow")
+FUNCTIONS = EXACT | ROUNDED
+WITH_A_SCALAR = {
+    "scalar_base": lambda x, scalar: scalar**x,
+    "scalar_exponent": lambda x, scalar: x**scalar,
+    "scalar_mask": lambda x, scalar: (x > 0) & (scalar > 0),
+}
+
+
+def every_function(param, grad, state, h):
+    for name, function in FUNCTIONS.items():
+        setattr(state, name, function(param, grad))
+    for name, function in WITH_A_SCALAR.items():
+        setattr(state, name, function(param, h.lr))
+
+
+class EveryFunction(oc.RuleOptimizer):
+    """Each buffer gets one function of the parameter and its gradient."""
+
+    rule = oc.Rule(every_function, scalars=("lr",), state=tuple(map(oc.Buffer, FUNCTIONS | WITH_A_SCALAR)))
+
+
+def state_after_a_step(cls, path, x, y, **defaults):
+    param = Parameter(x.contiguous().to(device_of(path)))
+    param.grad = y.contiguous().to(param.device)
+    optimizer = cls([param], defaults)
+    step_checked(oc.compile(optimizer, backend=None if path == "compiled" else "triton", strict=True), path)
+    return {name: value.cpu() for name, value in optimizer.state[param].items()}
+
+
+def arguments(dtype):
+    """Each edge meets each other one, and random numbers follow."""
+    info = torch.finfo(dtype)
+    tiny = [0.0, 4 * info.tiny * info.eps, info.tiny / 4, info.tiny, 1e-20, 1e-9]
+    halves = [0.5 - info.eps / 4, 0.5, 1.5, 2.5, 0.5 / info.eps + 0.5]
+    large = [20.0, 80.0, 140.0, 1 / info.eps + 1, 1e30, info.max, math.inf]
+    edges = torch.tensor([*tiny, *halves, 0.1, 1.0, 2.0, 3.0, *large], dtype=dtype)
+    edges = torch.cat([edges, -edges, edges.new_tensor([math.nan])])
+    pairs = torch.cat([torch.cartesian_prod(edges, edges), 6 * torch.randn(1000, 2, dtype=dtype)])
+    return pairs.unbind(1)  # Strides keep torch from its vectorised `fmod`, whose quotient can overflow.
+
+
+def assert_agrees(name, actual, expected, roundings):
+    info = torch.finfo(actual.dtype)
+    tolerances = {"rtol": roundings * info.eps, "atol": roundings * info.eps * info.tiny}
+    torch.testing.assert_close(actual, expected, **tolerances, equal_nan=True, msg=f"{name}: {{}}".format)
+    assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all(), name
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_function_agrees_with_torch(dtype, path):
+    x, y = arguments(dtype)
+    state = state_after_a_step(EveryFunction, path, x, y, lr=1.25)
+    for name, function in FUNCTIONS.items():
+        assert_agrees(name, state[name], function(x, y).to(dtype), 4 * (name in ROUNDED))
+    for name, function in WITH_A_SCALAR.items():
+        assert_agrees(name, state[name], function(x, 1.25).to(dtype), 4)
+
+
+def power(param, grad, state, h):
+    state.power = param**grad
+
+
+class Power(oc.RuleOptimizer):
+    rule = oc.Rule(power, scalars=(), state=(oc.Buffer("power"),))
+
+
+@every_backend
+def test_float64_powers_are_exact_where_pythons_are(path):
+    pairs = [
+        *((base, n) for base in range(-12, 13) for n in range(13)),
+        *((base, n) for base in (2, -2, 0.5, 8, -0.125) for n in range(-340, 340, 7)),
+        *((base, n / 2) for base in (4, 0.25, 64) for n in range(-9, 10)),
+        *((base, 1) for base in (0.9, 0.999, -1e-300)),
+    ]
+    state = state_after_a_step(Power, path, *torch.tensor(pairs, dtype=torch.float64).T)
+    assert state["power"].tolist() == [float(base) ** exponent for base, exponent in pairs]
+
+
+def test_triton_spells_every_op_that_cpp_does():
+    assert cpp_ops._OPS.keys() - triton_ops._OPS.keys() == {"to_dtype"}  # A cast has a branch of its own.
