@@ -155,6 +155,7 @@ class SoleWrapperStepper(WrapperStepper):
         if self._call is not None or not self.options.spans_parameters:
             return run(args, kwargs)
         call, closure = _Call(), closure_in(args, kwargs)
+        self.check_capture(optimizer, closure is not None)
         if self.options.skip_nonfinite and closure is None and not self._makes_gradients:
             # Gradients that exist already can stop the wrapper's own work too, such as Lookahead's count.
             check_storage = partial(self.check_storage, optimizer, True)
@@ -198,6 +199,7 @@ class SoleWrapperStepper(WrapperStepper):
         if call is None:
             return self.run_method(optimizer, partial(self.step_inner, optimizer, step))
         self.refuse_step_on_average()
+        self.check_capture(optimizer, has_closure=False)  # A method such as `second_step` starts here.
         if call.gradients is not None:
             pairs = zip(parameters_of(optimizer), call.gradients)
             self._makes_gradients = any(param.grad is not grad for param, grad in pairs)

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from optim_compile.adapters import core
 from optim_compile.rules.options import OptionKeywords
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime.lists import Lists
+from optim_compile.step import capture
 from optim_compile.step.obstacles import refuse_fused_on_meta
 from optim_compile.step.procedures.newton_schulz import Iteration, Scratch, batches
 from optim_compile.step.stepper import Closure, loss_of
@@ -79,6 +81,8 @@ def _checked_matrices(optimizer: Optimizer, group: dict[str, Any]) -> _Matrices:
             raise RuntimeError("Muon does not support sparse gradients")
         average = optimizer.state.get(param, {}).get("momentum_buffer")
         if average is None:
+            if core.is_capturing():
+                capture.check_start(optimizer, param, "momentum_buffer")
             average = torch.zeros_like(grad)
         elif not isinstance(average, Tensor) or average.shape != param.shape:
             raise RuntimeError(

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from optim_compile.adapters import core
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
 from optim_compile.runtime.checks import refuse_freed
+from optim_compile.step import capture
 from optim_compile.step.averages import averaged, averages_in, parameters_of
 from optim_compile.step.method_code import is_stub
 from optim_compile.step.stepper import Closure, CompileSettings, Stepper
@@ -43,6 +44,7 @@ class TracedStepper(Stepper):
             return run(args, kwargs)
         self.refuse_step_on_average()
         step, closure = partial(run_with_closure, run, args, kwargs), closure_in(args, kwargs)
+        self.check_capture(optimizer, closure is not None)
         check_storage = partial(self.check_storage, optimizer, closure is None)
         self.is_stepping = True
         try:
@@ -63,6 +65,10 @@ class TracedStepper(Stepper):
                 "see. Compute them before `step()`, or in a closure that the step calls."
             )
         return result
+
+    def check_capture(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if self.options.spans_parameters and core.is_capturing():
+            capture.check_options(optimizer, self.options, self.backend, has_closure)
 
     def check_storage(self, optimizer: Optimizer, reads_gradients: bool) -> None:
         """The options read tensors before any launch has checked them."""

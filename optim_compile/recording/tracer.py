@@ -24,6 +24,7 @@ from .replay.tracing import Settings, StepCall
 from .replay.values import ClosureResult
 
 _STEPS_BEFORE_WARNING = 3  # A step that only creates its state as written is not worth one.
+_CAPTURED = Cause("a CUDA graph is being captured, and no earlier step has left a trace that fits")
 
 
 class _Replayed(BaseException):
@@ -110,6 +111,10 @@ class Tracer:
 
     def _without_replay(self, call: StepCall) -> Any:
         deferrer = self._deferrer
+        if call.is_captured:
+            if self._settings.strict or self.account.route is not Route.AS_WRITTEN:
+                self._report("the step", _CAPTURED)
+            return _as_written(call)
         if self._settings.strict:
             self._require_kernels(call)
         if not self._replayer.failure.would_lose and (deferral := deferrer.deferral(lambda: call.params)):

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optim_compile.adapters import core
 from optim_compile.adapters.distributed import local
 from optim_compile.rules.options import EMA
 from optim_compile.rules.transforms import at_least_float32, start_average
 from optim_compile.runtime.memory import fits_storage, has_address
 
+from . import capture
 from .blank_averages import state_of, states_of
 from .stepper import Closure, Stepper
 
@@ -88,26 +90,30 @@ class Averaging:
         if not isinstance(state, MutableMapping | None):
             raise ValueError(f"{stepper.name} cannot take `ema_decay`: its `state` is not a dictionary")
         self._stepper, self._optimizer, self._decay = stepper, optimizer, decay
+        if core.is_capturing():
+            capture.check_averages(optimizer, averages_in(optimizer), has_closure)
         self._is_dummy = stepper.start_averages(optimizer, states_of(optimizer)) and not has_closure
-        self._averages = take_averages(optimizer, stepper.empty_states)
         params = parameters_of(optimizer)
         self._trained = [param for param in params if param.requires_grad or param.grad is not None] or params
+        self._active: set[Tensor] = set()
+        self._watches_weights, self._before = watches_weights, Averages()
+        if not has_closure:  # A closure replaces the gradients that are here now.
+            self.note_gradients()
+        self._averages = take_averages(optimizer, stepper.empty_states)  # Nothing after it refuses the step.
         self._started = {
             param: start_average(param)
             for param in self._trained
             if param not in self._averages and (not has_address(local(param)) or _is_readable(param))
         }
-        self._active: set[Tensor] = set()
-        self._watches_weights, self._before = watches_weights, Averages()
-        if not has_closure:  # A closure replaces the gradients that are here now.
-            self.note_gradients()
 
     def note_gradients(self) -> None:
         self._active.update(param for param in parameters_of(self._optimizer) if param.grad is not None)
         if self._watches_weights:
             self._watches_weights = False
-            idle = (param for param in self._trained if param not in self._active and _is_readable(param))
-            self._before = {param: local(param).detach().clone() for param in idle}
+            idle = [param for param in self._trained if param not in self._active]
+            if idle and core.is_capturing():
+                capture.check_watched(self._optimizer, idle)
+            self._before = {param: local(param).detach().clone() for param in idle if _is_readable(param)}
 
     def around(self, closure: Closure) -> Closure:
         """The closure is the user's code, which may read the averages or save a checkpoint."""

@@ -13,6 +13,7 @@ from optim_compile.rules.rule import PLAIN_NUMBERS
 from optim_compile.rules.scalars import as_python
 from optim_compile.runtime.fallbacks import Fallbacks
 
+from . import capture
 from .collectives import run_together
 from .eager.slot_updates import announce, total_of_slots, update_slots
 from .plan import EAGER_ELSEWHERE, Layout, Plan
@@ -57,6 +58,8 @@ class KernelPath:
             plan.follow(Layout(*layout))
         try:
             loose = plan.bind(work)
+            if (loose or work.unstarted or plan.eager or plan.has_cpu_bucket) and core.is_capturing():
+                capture.check_kernel_path(work, plan.backend, plan.eager)
             if loose or work.unstarted or plan.eager or plan.has_overlap(work, ()):
                 return self._place_and_run(work, loose)
             return self._run(work, (), has_new_state=False, waits=False)
@@ -74,13 +77,11 @@ class KernelPath:
         with torch.no_grad():
             slots = gather(work, plan.layout.variants, sorted(set(loose)), checks_storage=True)
             starts_state = any([slot.pending for slot in slots])
-            if starts_state and core.is_capturing():
-                raise RuntimeError(
-                    "take one step before capturing a CUDA graph, or each replay would start anew"
-                )
             undo = commit(work, slots)
             try:
                 eager = plan.place(work, slots)
+                if eager and core.is_capturing():
+                    capture.check_eager_updates(work, plan.eager)
                 self._report(work, eager)
                 # A skipped step must not start any state, so only such a step waits for a flag on a device.
                 skipped = self._run(work, eager, has_new_state=starts_state, waits=starts_state)

@@ -51,9 +51,10 @@ def _overlapping(work: Work, slots: Collection[Slot]) -> set[int]:
 
 class Plan:
     def __init__(self, backend: str | None) -> None:
-        self._backend, self.layout = backend, Layout([], [], False, frozenset())
+        self.backend, self.layout = backend, Layout([], [], False, frozenset())
         self.buckets: dict[KernelSpec, Bucket] = {}
         self.active: list[Bucket] = []  # These have members, and come in an order that no history changes.
+        self.has_cpu_bucket = False
         self.eager: dict[int, str] = {}  # These ran eagerly in the latest step, each for its reason.
         self._homes: dict[int, Bucket] = {}  # It holds the bucket of each parameter that has one.
         self._unplaced: set[int] = set()
@@ -154,7 +155,7 @@ class Plan:
         """Raises if it can never be updated. Returns why it runs eagerly, or else gives it a bucket."""
         refuse_freed(type(work.optimizer).__name__, (slot.param, slot.grad, *slot.state.values()))
         slot.risk = risk_of(work, slot) or (OVERLAP if overlaps else None)
-        if isinstance(spec := spec_for(work, slot, self._backend), str):
+        if isinstance(spec := spec_for(work, slot, self.backend), str):
             return spec
         if slot.index in self.layout.eager_elsewhere:
             return EAGER_ELSEWHERE
@@ -177,7 +178,7 @@ class Plan:
     def _kind_of(self, slot: Slot) -> tuple[object, ...]:
         """Parameters of one kind usually take the same kernels, so the rule remembers those of the last."""
         param = slot.param
-        return slot.variant, type(param), param.dtype, param.device, self._backend, self.layout.unscales
+        return slot.variant, type(param), param.dtype, param.device, self.backend, self.layout.unscales
 
     def _bucket_for(self, spec: KernelSpec | None) -> Bucket | None:
         if spec is None:
@@ -203,5 +204,6 @@ class Plan:
 
     def _list_active(self) -> None:
         self.active = [bucket for bucket in self.buckets.values() if bucket.groups]
+        self.has_cpu_bucket = any(bucket.spec.device.type == "cpu" for bucket in self.active)
         if len(self.active) > 1:  # Their totals are added in this order.
             self.active.sort(key=lambda bucket: bucket.spec.sort_key)

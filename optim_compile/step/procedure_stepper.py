@@ -8,12 +8,13 @@ from typing import Any, ClassVar, NoReturn, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optim_compile.adapters import core
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
 from optim_compile.rules.rule import FLOAT16
 from optim_compile.runtime.checks import refuse_freed_in
 from optim_compile.runtime.lists import Columns, EagerLists, Function, KernelLists, Lists, row_obstacle
 
-from . import unfused
+from . import capture, unfused
 from .averages import averaged
 from .blank_averages import states_of
 from .stepper import Closure, CompileSettings, Stepper, loss_of
@@ -50,10 +51,15 @@ class ProcedureStepper(Stepper):
         self.refuse_step_on_average()
         step = partial(self.procedure.step, optimizer, lists)
         if self.procedure.searches:
+            if core.is_capturing():
+                capture.check_search(optimizer)
             if uses_kernels:
                 refuse_freed_in(optimizer, gradients=False)  # The closure makes new gradients.
             return averaged(self, optimizer, step, closure)
         loss = loss_of(closure)
+        if core.is_capturing():
+            backend = self.backend if uses_kernels else None
+            capture.check_options(optimizer, self.options, backend, has_closure=False)
         # Without options, the first launch of a group checks all its tensors before anything uses them.
         reads_first = len(optimizer.param_groups) > 1 or self.options is not NO_OPTIONS
         check_storage = partial(refuse_freed_in, optimizer) if reads_first and uses_kernels else None

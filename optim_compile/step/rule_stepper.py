@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optim_compile.adapters import core
 from optim_compile.ranks.agreement import Needs, agreement_for
 from optim_compile.rules.new_state import convert_buffer, late_state
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
@@ -15,6 +16,7 @@ from optim_compile.rules.rule import Buffer, Rule
 from optim_compile.rules.transforms import composed, shared_scalars
 from optim_compile.runtime.checks import checks, look_up
 
+from . import capture
 from .blank_averages import states_of
 from .eager.path import EagerPath
 from .eager.reductions import reduces_tensors
@@ -102,6 +104,9 @@ class RuleStepper(Stepper):
     def _attempt(self, work: Work, path: KernelPath | EagerPath) -> None:
         if self.shows_average:
             self.refuse_step_on_average()
+        for group in work.groups if work.rule.clock else ():
+            if group[str(work.rule.clock)].is_cpu and core.is_capturing():
+                capture.check_clocks(work)
         skipped = path.step(work)
         if work.rule.clock:
             advance_clocks(work, skipped)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optim_compile.adapters import core
 from optim_compile.adapters.tracing import is_faking
 from optim_compile.ranks.team import Team
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
 from optim_compile.rules.rule import Rule
 from optim_compile.runtime.fallbacks import Fallbacks
 
-from . import blank_averages
+from . import blank_averages, capture
 
 Closure = Callable[[], Any]
 
@@ -151,6 +152,8 @@ class Stepper:
     def start_averages(self, optimizer: Optimizer, states: blank_averages.States) -> bool:
         """Fills in blank averages. Returns whether this is a dummy step, which must leave them blank."""
         if self.has_blank_averages:
+            if core.is_capturing():
+                capture.check_averages(optimizer, averaged=(), has_closure=False)
             self.has_blank_averages = not blank_averages.start_blanks(states)
         return blank_averages.is_dummy_step(optimizer)
 

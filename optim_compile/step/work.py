@@ -12,6 +12,12 @@ from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import Group, Rule, Variant
 
 
+def describe_parameter(group: Group, group_index: int, position: int) -> str:
+    if len(group.get("param_names", ())) > position:
+        return f"parameter {group['param_names'][position]!r}"
+    return f'param_groups[{group_index}]["params"][{position}]'
+
+
 @dataclass(slots=True)
 class Work:
     optimizer: Optimizer
@@ -48,7 +54,4 @@ class Work:
     def describe(self, index: int) -> str:
         group_index = self.group_indices()[index]
         position = index - sum(self.group_sizes[:group_index])
-        group: Group = self.groups[group_index]
-        if len(group.get("param_names", ())) > position:
-            return f"parameter {group['param_names'][position]!r}"
-        return f'param_groups[{group_index}]["params"][{position}]'
+        return describe_parameter(self.groups[group_index], group_index, position)

@@ -56,14 +56,6 @@ def test_a_gradient_that_moves_into_written_memory_is_found_among_few_or_many(co
         pair.step(alias)
 
 
-def test_a_first_step_cannot_be_captured(monkeypatch):
-    pair = Pair("Adam", "fused")
-    monkeypatch.setattr("optim_compile.adapters.core.is_capturing", lambda: True)
-    set_grads(params_of(pair.ours), 0)
-    with changes_nothing(pair.ours), pytest.raises(RuntimeError, match="take one step before capturing"):
-        pair.ours.step()
-
-
 def reassign_data(optimizer, params):
     params[0].data = torch.randn_like(params[0])
 

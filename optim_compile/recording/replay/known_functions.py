@@ -272,9 +272,14 @@ def _is_callable(machine: Machine, value: Any) -> bool:
     )
 
 
+def _is_capturing() -> bool:
+    """A trace keeps the function that it is given, and this one looks the answer up each time."""
+    return core.is_capturing()
+
+
 def _check_capture(machine: Machine, optimizer: Any) -> None:
     """Torch's check does nothing unless a CUDA graph is being captured."""
-    if _setting(core.is_capturing, machine):
+    if _setting(_is_capturing, machine):
         raise Refusal("a CUDA graph is being captured")
 
 

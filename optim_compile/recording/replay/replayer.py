@@ -95,7 +95,7 @@ class Replayer:
             if self._waste == _MOST_WASTE:
                 self._traces.clear()
                 self._fail(self.failure.refusal or _CHANGING)
-        return self._trace(call) if self._steps >= self._next_try else None
+        return self._trace(call) if self._steps >= self._next_try and not call.is_captured else None
 
     def _count_miss(self) -> None:
         self._misses += 1

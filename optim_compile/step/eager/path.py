@@ -12,6 +12,7 @@ from optim_compile.adapters import core
 from optim_compile.ranks.agreement import Flag
 from optim_compile.rules.rule import Variant
 
+from .. import capture
 from ..slots import Slot, commit, gather, risk_of
 from ..totals import must_skip, take_totals
 from ..work import Work
@@ -83,8 +84,6 @@ def _check_capturable(work: Work, group: int, param: torch.Tensor) -> None:
         raise AssertionError(  # the type that torch.optim raises
             f"capturable=True needs parameters on supported devices {devices}, not on {param.device}"
         )
-    if capturable is False and param.is_cuda and core.is_capturing():
-        raise RuntimeError("capturing step() in a CUDA graph needs capturable=True or fused=True")
 
 
 def _shares_dtensors(work: Work) -> bool:
@@ -99,6 +98,8 @@ class EagerPath:
 
     def step(self, work: Work) -> Flag:
         """Returns whether the step was skipped."""
+        if core.is_capturing():
+            capture.check_eager_path(work)
         if work.is_decided_alone() and must_skip(work.found_inf):
             return work.found_inf
         if not work.optimizer.defaults.get("differentiable"):
