@@ -20,7 +20,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 SETS = ("gpt2", "resnet50", "mobilenet", "lora")
-BENCHMARK_SECONDS, CELL_SECONDS, GRACE_SECONDS = 130, 45, 15
+BENCHMARK_SECONDS, CELL_SECONDS = 130, 45
+TEST_SECONDS = 60  # No test starts with less time left, so one that is still running at the end has hung.
 MOST_WORKERS, FAILURES_SHOWN = 8, 10
 
 
@@ -70,16 +71,16 @@ class Children:
             self.finish(child, 0)
 
 
-def run_tests(children: Children, workers: int, deadline: float) -> bool:
+def run_tests(children: Children, workers: int, deadline: float, tests: Path = ROOT / "tests") -> bool:
     started = []
     for worker in range(workers):
         journal, log = (children.folder / f"tests{worker}.{suffix}" for suffix in ("jsonl", "log"))
         journal.touch()
         with log.open("w") as output:
             child = children.start(
-                *("-m", "pytest", ROOT / "tests", "-q", "--tb=short", "-m", "gpu and not slow"),
+                *("-m", "pytest", tests, "-q", "--tb=short", "-m", "gpu and not slow"),
                 *("-p", "gpu_budget", "-p", "no:cacheprovider", "--continue-on-collection-errors"),
-                f"--budget={json.dumps([worker, workers, deadline - GRACE_SECONDS, str(journal)])}",
+                f"--budget={json.dumps([worker, workers, deadline - TEST_SECONDS, str(journal)])}",
                 stdout=output,
                 stderr=output,
             )
@@ -87,12 +88,20 @@ def run_tests(children: Children, workers: int, deadline: float) -> bool:
     outcomes: dict[str, tuple[str, str]] = {}
     for child, journal, log in started:
         status = children.finish(child, deadline)
-        for line in journal.read_text().split("\n")[:-1]:
-            name, outcome, detail = json.loads(line)
-            outcomes[name] = outcome, detail
-        if status not in (None, 0, 1):
-            outcomes[log.stem] = "failed", f"pytest ended with {status}:\n{log.read_text()[-1500:]}"
+        outcomes |= outcomes_of_worker(journal, log, status)
     return report_tests(outcomes)
+
+
+def outcomes_of_worker(journal: Path, log: Path, status: int | None) -> dict[str, tuple[str, str]]:
+    """A hang or a crash fails the test that was running, or the worker itself if none was."""
+    lines = map(json.loads, journal.read_text().split("\n")[:-1])
+    outcomes = {name: (outcome, detail) for name, outcome, detail in lines}
+    running = [name for name, (outcome, _) in outcomes.items() if outcome == "running"]
+    if running or status not in (0, 1):
+        ending = "It hung, and was stopped" if status is None else f"Its process ended with status {status}"
+        output = log.read_text(errors="replace")[-1400:]
+        outcomes[running[0] if running else f"worker {log.stem}"] = "failed", f"{ending}:\n{output}"
+    return outcomes
 
 
 def report_tests(outcomes: dict[str, tuple[str, str]]) -> bool:
@@ -100,7 +109,7 @@ def report_tests(outcomes: dict[str, tuple[str, str]]) -> bool:
     for number, (name, detail) in enumerate(failed):
         print(f"FAILED {name}" + f"\n{detail[-1500:]}\n" * (number < FAILURES_SHOWN))
     for name, (outcome, detail) in outcomes.items():
-        if outcome in ("cut off", "not collected"):
+        if outcome == "not collected":
             print(f"{outcome}: {name} {detail}")
     left = [name for name, (outcome, _) in outcomes.items() if outcome == "not reached"]
     for file, count in sorted(Counter(name.partition("::")[0] for name in left).items()):

@@ -30,6 +30,7 @@ def by_priority(names: Sequence[str]) -> list[str]:
 class Budget:
     def __init__(self, worker: int, workers: int, deadline: float, journal: str) -> None:
         self._share, self._deadline, self._journal = slice(worker, None, workers), deadline, journal
+        self._outcome = "", ""
 
     def _record(self, name: str, outcome: str, detail: str = "") -> None:
         """Writes at once, since the process may be killed. The last line about a test is its outcome."""
@@ -56,11 +57,15 @@ class Budget:
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         if time.time() > self._deadline:
             pytest.exit("out of time", returncode=0)
-        self._record(item.nodeid, "cut off")
+        self._record(item.nodeid, "running")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" or not report.passed:
-            self._record(report.nodeid, report.outcome, report.longreprtext if report.failed else "")
+            self._outcome = report.outcome, report.longreprtext if report.failed else ""
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        """A test counts as running until its teardown has ended, since that may hang too."""
+        self._record(nodeid, *self._outcome)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import gpu
 import pytest
@@ -37,6 +38,50 @@ def test_the_report_names_what_was_not_reached(capsys):
     assert "not reached: 2 in a.py" in printed and "no case reached: a.py::g" in printed
     assert not gpu.report_tests(outcomes | {"b.py::h": ("failed", "why")})
     assert not gpu.report_tests({"a.py::f": ("skipped", "")})
+
+
+TESTS = """
+import atexit, os, pathlib, time
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+def hang():
+    pathlib.Path("hangs").touch()
+    time.sleep(600)
+
+def test_sound():
+    pass
+
+def test_suspect(request):
+    {}
+"""
+
+
+class ImpatientChildren(gpu.Children):
+    """The deadline comes as soon as a test has begun to hang, however busy the machine is."""
+
+    def finish(self, child, deadline):
+        while child.poll() is None and not (self.folder / "hangs").exists() and time.time() < deadline:
+            time.sleep(0.01)
+        return super().finish(child, 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "failure"),
+    [
+        ("pass", None),
+        ("hang()", "test_some.py::test_suspect\nIt hung"),
+        ("request.addfinalizer(hang)", "test_some.py::test_suspect\nIt hung"),
+        ("atexit.register(hang)", "worker tests0\nIt hung"),
+        ("os._exit(0)", "test_some.py::test_suspect\nIts process ended"),
+    ],
+)
+def test_a_hang_or_a_crash_fails_the_run_and_is_named(body, failure, tmp_path, capsys):
+    (tests := tmp_path / "test_some.py").write_text(TESTS.format(body))
+    passed = gpu.run_tests(ImpatientChildren(tmp_path), 1, time.time() + 2 * gpu.TEST_SECONDS, tests)
+    assert passed == (failure is None)
+    assert (f"FAILED {failure}" if failure else "Tests: 2 passed\n") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
