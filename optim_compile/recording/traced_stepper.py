@@ -17,6 +17,7 @@ from optim_compile.step.stepper import Closure, CompileSettings, Stepper
 from optim_compile.step.unfused import Admission, has_gradients
 
 from .closures import Args, Keywords, Run, closure_in, run_with_closure
+from .host_values import HostValues
 from .tracer import Tracer
 
 
@@ -29,9 +30,28 @@ class TracedStepper(Stepper):
         self.runs_hooks = self.written_step is not step
 
     def step(self, optimizer: Optimizer, is_compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
+        run = self._run_under_capture if core.is_capturing() else self.run
         if self.options is NO_OPTIONS and not self.shows_average and not self.team.may_have_ranks():
+            return run(optimizer, is_compiled, args, kwargs)
+        return self.run_with_options(optimizer, partial(run, optimizer, is_compiled), args, kwargs)
+
+    def _run_under_capture(
+        self, optimizer: Optimizer, is_compiled: bool, args: Args, kwargs: Keywords
+    ) -> Any:
+        """Only running such a step shows what it changes on the host."""
+        has_closure = closure_in(args, kwargs) is not None
+        capture.check_options(optimizer, NO_OPTIONS, self.backend, has_closure)
+        if not capture.steps_on_card(optimizer, has_closure):
             return self.run(optimizer, is_compiled, args, kwargs)
-        return self.run_with_options(optimizer, partial(self.run, optimizer, is_compiled), args, kwargs)
+        before = HostValues(optimizer)
+        try:
+            result = self.run(optimizer, is_compiled, args, kwargs)
+            if change := before.first_change():
+                raise capture.refusal(optimizer, *change)
+        except BaseException:
+            before.restore()
+            raise
+        return result
 
     def run(self, optimizer: Optimizer, is_compiled: bool, args: Args, kwargs: Keywords) -> Any:
         """Takes the step alone, without the options."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from optim_compile.adapters import dispatching
+from optim_compile.adapters import core, dispatching
 from optim_compile.errors import FallbackError, FallbackWarning
 from optim_compile.runtime.lists import require_kernels, row_obstacle
 from optim_compile.runtime.observing import OBSERVER
@@ -111,7 +111,7 @@ class Tracer:
 
     def _without_replay(self, call: StepCall) -> Any:
         deferrer = self._deferrer
-        if call.is_captured:
+        if core.is_capturing():  # Deferring tries ops on scratch tensors, as tracing does.
             if self._settings.strict or self.account.route is not Route.AS_WRITTEN:
                 self._report("the step", _CAPTURED)
             return _as_written(call)

@@ -9,7 +9,6 @@ from collections.abc import Container, Iterable, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_compile.adapters import core
 from optim_compile.rules.new_state import converted_state
 from optim_compile.rules.options import EMA, StepOptions
 from optim_compile.rules.precision import variant_for
@@ -23,7 +22,7 @@ _ON_CPU = "is on the CPU, where a replay would not update it; step it outside th
 _WAITS = "needs the host to read a value from the card"
 
 
-def _refusal(optimizer: Optimizer, subject: str, cause: str) -> RuntimeError:
+def refusal(optimizer: Optimizer, subject: str, cause: str) -> RuntimeError:
     return RuntimeError(f"{type(optimizer).__name__} cannot be captured in a CUDA graph: {subject} {cause}")
 
 
@@ -34,7 +33,7 @@ def _refusal_of(optimizer: Optimizer, param: Tensor, cause: str) -> RuntimeError
         for position, member in enumerate(group["params"])
         if member is param
     )
-    return _refusal(optimizer, next(names, "a parameter"), cause)
+    return refusal(optimizer, next(names, "a parameter"), cause)
 
 
 def _starts(key: str) -> str:
@@ -63,14 +62,8 @@ def _stepped(optimizer: Optimizer, has_closure: bool) -> list[Tensor]:
     ]
 
 
-def _stepped_on_card(optimizer: Optimizer, has_closure: bool) -> list[Tensor]:
-    """It is empty if they are all on the CPU."""
-    params = _stepped(optimizer, has_closure)
-    return params if _uses_card(params) else []
-
-
-def is_captured(optimizer: Optimizer, has_closure: bool) -> bool:
-    return core.is_capturing() and bool(_stepped_on_card(optimizer, has_closure))
+def steps_on_card(optimizer: Optimizer, has_closure: bool) -> bool:
+    return _uses_card(_stepped(optimizer, has_closure))
 
 
 def _active(work: Work) -> list[int]:
@@ -107,7 +100,7 @@ def _check_devices(work: Work, backend: str | None) -> None:
     active = _active(work)
     for index in () if _stands_in_for_card((work.params[i] for i in active), backend) else active:
         if work.params[index].is_cpu:
-            raise _refusal(work.optimizer, work.describe(index), _ON_CPU)
+            raise refusal(work.optimizer, work.describe(index), _ON_CPU)
 
 
 def _check_state(work: Work, uses_kernels: bool, reasons: Mapping[int, str]) -> None:
@@ -121,7 +114,7 @@ def _check_state(work: Work, uses_kernels: bool, reasons: Mapping[int, str]) -> 
             if not fault and isinstance(state[key], Tensor) and state[key].is_cpu:
                 fault = _fault_in_counter(key, group, uses_kernels, reasons.get(index))
         if fault:
-            raise _refusal(work.optimizer, work.describe(index), fault)
+            raise refusal(work.optimizer, work.describe(index), fault)
 
 
 def check_kernel_path(work: Work, backend: str | None, reasons: Mapping[int, str]) -> None:
@@ -145,7 +138,7 @@ def check_eager_updates(work: Work, reasons: Mapping[int, str | None]) -> None:
     for index in _active_on_card(work):
         if index in reasons and (what := _why_eager_waits(work, index)):
             cause = f"{_runs_eagerly(reasons[index])}, and so {what} {_WAITS}"
-            raise _refusal(work.optimizer, work.describe(index), cause)
+            raise refusal(work.optimizer, work.describe(index), cause)
 
 
 def check_eager_path(work: Work) -> None:
@@ -155,7 +148,7 @@ def check_eager_path(work: Work) -> None:
     group_indices = work.group_indices()
     for index in _active_on_card(work):
         if work.groups[group_indices[index]].get("capturable") is False:  # Torch refuses this too.
-            raise _refusal(work.optimizer, work.describe(index), "needs `capturable=True` or `fused=True`")
+            raise refusal(work.optimizer, work.describe(index), "needs `capturable=True` or `fused=True`")
 
 
 def check_clocks(work: Work) -> None:
@@ -166,7 +159,7 @@ def check_clocks(work: Work) -> None:
                 "is on the CPU, where a replay would not advance it; "
                 f"start the group with a parameter on the card, and {_STEP_FIRST}"
             )
-            raise _refusal(work.optimizer, f'param_groups[{number}]["{work.rule.clock}"]', cause)
+            raise refusal(work.optimizer, f'param_groups[{number}]["{work.rule.clock}"]', cause)
 
 
 def check_search(optimizer: Optimizer) -> None:
@@ -181,9 +174,9 @@ def check_options(optimizer: Optimizer, options: StepOptions, backend: str | Non
         if param.is_cpu:
             raise _refusal_of(optimizer, param, _ON_CPU)
     if params and options.skip_nonfinite:
-        raise _refusal(optimizer, "without a rule, `skip_nonfinite`", _WAITS)
+        raise refusal(optimizer, "without a rule, `skip_nonfinite`", _WAITS)
     if params and options.ema_decay is not None and _is_on_card(vars(optimizer).get("found_inf")):
-        raise _refusal(optimizer, "without a rule, `ema_decay` under `GradScaler`", _WAITS)
+        raise refusal(optimizer, "without a rule, `ema_decay` under `GradScaler`", _WAITS)
 
 
 def check_start(optimizer: Optimizer, param: Tensor, key: str) -> None:
@@ -193,13 +186,13 @@ def check_start(optimizer: Optimizer, param: Tensor, key: str) -> None:
 
 
 def check_averages(optimizer: Optimizer, averaged: Container[Tensor], has_closure: bool) -> None:
-    for param in _stepped_on_card(optimizer, has_closure):
+    for param in _stepped(optimizer, has_closure):
         if param not in averaged:
             check_start(optimizer, param, EMA)
 
 
 def check_watched(optimizer: Optimizer, idle: Iterable[Tensor]) -> None:
     """The options compare a parameter that has no gradient with a copy, to see if the step has moved it."""
-    for param in idle if _stepped_on_card(optimizer, has_closure=False) else ():
+    for param in idle:
         if not param.is_cpu:
             raise _refusal_of(optimizer, param, f"has no gradient, so `ema_decay` {_WAITS}; freeze it")

@@ -16,7 +16,6 @@ from torch.nn import Parameter
 import optim_compile as oc
 from optim_compile.adapters import core, dispatching
 from optim_compile.recording.account import Route
-from optim_compile.step import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::optim_compile.FallbackWarning")
 
@@ -217,7 +216,89 @@ def test_a_wrapper_cannot_skip(method, device):
         getattr(optimizer, method)()
 
 
+class Momentum(torch.optim.Optimizer):
+    """It changes nothing on the host, unless `also(optimizer, state)` does."""
+
+    def __init__(self, params, also=None):
+        super().__init__(params, {"lr": 0.1})
+        self.also, self.count, self.cpu_count, self.history = also, 0, torch.zeros(()), [1.0, 2.0, 3.0]
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["lr"] = float(str(group["lr"]))  # An equal number is no change.
+            for param in group["params"]:
+                state = self.state[param]
+                if not state:
+                    state["m"] = torch.zeros_like(param)
+                param.sub_(state["m"].lerp_(param.grad, 0.1), alpha=group["lr"])
+                if self.also:
+                    self.also(self, state)
+
+
+def count_in_state(optimizer, state):
+    state["step"] = state.get("step", 0) + 1
+
+
+def count_in_attribute(optimizer, state):
+    optimizer.count += 1
+
+
+def count_in_cpu_tensor(optimizer, state):
+    optimizer.cpu_count += 1
+
+
+def replace_momentum(optimizer, state):
+    state["m"] = state["m"] * 0.5
+
+
+def forget(optimizer, state):
+    optimizer.history.pop()
+
+
+def host_values(optimizer):
+    states = [{key: id(value) for key, value in state.items()} for state in optimizer.state.values()]
+    return states, optimizer.count, optimizer.cpu_count.item(), list(optimizer.history)
+
+
+@every_card
+@pytest.mark.parametrize(
+    ("also", "steps", "message"),
+    [
+        (None, 0, rf"state\[{FIRST}\]\['m'\] would start anew"),
+        (count_in_state, 1, rf"state\[{FIRST}\]\['step'\] changes on the host"),
+        (count_in_attribute, 1, ": count changes on the host"),
+        (count_in_cpu_tensor, 1, "cpu_count changes on the host"),
+        (replace_momentum, 1, r"\['m'\] is replaced by a new tensor"),
+        (forget, 1, r"history\[1\] is removed"),
+    ],
+)
+def test_a_step_without_a_rule_that_changes_the_host_is_refused_and_undone(also, steps, message, device):
+    optimizer = oc.compile(Momentum(matrices(device), also))
+    for _ in range(steps):
+        optimizer.step()
+    before = host_values(optimizer)
+    with pytest.raises(RuntimeError, match=message), capturing(device):
+        optimizer.step()
+    assert host_values(optimizer) == before
+
+
+@every_card
+def test_a_wrapper_that_counts_is_refused_and_undone(device):
+    class Counting(Wrapper):
+        def step(self):
+            self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+            self.inner.step()
+
+    optimizer = stepped(oc.compile(Counting(matrices(device))))
+    with pytest.raises(RuntimeError, match=r"\['count'\] changes on the host"), capturing(device):
+        optimizer.step()
+    assert optimizer.param_groups[0]["count"] == 1
+
+
 ALLOWED = {
+    "no rule": lambda device: without_a_rule(matrices(device)),
+    "a wrapper": lambda device: oc.compile(Wrapper(matrices(device)), max_grad_norm=1.0, ema_decay=0.9),
     "a capturable fallback": lambda device: oc.compile(fallback(device, capturable=True), max_grad_norm=1.0),
     "capturable in eager": lambda device: oc.Adam(matrices(device), capturable=True, ema_decay=0.9),
     "no counter": lambda device: oc.Lion(matrices(device)),
@@ -249,15 +330,19 @@ def test_what_is_captured_replays_as_plain_steps(case):
     assert_same(ours, plain)
 
 
-def with_options_around(params, **settings):
-    return oc.compile(Loop(params, tensor_counter), ema_decay=0.9, max_grad_norm=1.0, **settings)
+def with_options_around(params):
+    return oc.compile(Momentum(params), ema_decay=0.9, max_grad_norm=1.0)
+
+
+def without_a_rule(params):
+    return oc.compile(Momentum(params))
 
 
 def in_cpp(params):
     return oc.compile(torch.optim.SGD(params), backend="cpp")
 
 
-@pytest.mark.parametrize("make", [in_cpp, oc.Adam, oc.Lamb, oc.Muon, with_options_around])
+@pytest.mark.parametrize("make", [in_cpp, oc.Adam, oc.Lamb, oc.Muon, without_a_rule, with_options_around])
 def test_a_steady_step_on_the_cpu_is_refused(make):
     optimizer = stepped(stepped(make(matrices("cpu"))))
     with refused(optimizer, "cpu", f"{FIRST} is on the CPU"):
@@ -280,21 +365,14 @@ def test_asking_about_a_capture_leaves_cuda_alone(monkeypatch):
     assert not core.is_capturing()
 
 
-@contextmanager
-def capturing_the_cpu():
-    """Only CPU tensors have kernels without a card."""
-    with capturing("cpu"), mock.patch.object(capture, "_uses_card", lambda params: True):
-        yield
-
-
 def test_a_capture_takes_an_earlier_trace_but_makes_none():
-    ours = oc.compile(Loop(matrices("cpu"), tensor_counter), backend="cpp")
+    ours = oc.compile(Loop(matrices("cpu"), tensor_counter), backend="triton")
     eager, tracer = Loop(matrices("cpu"), tensor_counter), ours._stepper.tracer
-    with capturing_the_cpu():
+    with capturing("cpu"):
         step_checked(ours, "stock")
     ours.step()
     assert tracer.account.route is Route.REPLAYED
-    with capturing_the_cpu():
+    with capturing("cpu"):
         step_checked(ours, "compiled")
         ours.state.clear()
         with pytest.warns(oc.FallbackWarning, match="CUDA graph is being captured"):
@@ -304,8 +382,8 @@ def test_a_capture_takes_an_earlier_trace_but_makes_none():
 
 
 def test_strict_refuses_a_capture_that_has_no_trace():
-    optimizer = oc.compile(Loop(matrices("cpu"), tensor_counter), strict=True)
-    with capturing_the_cpu(), pytest.raises(oc.FallbackError, match="CUDA graph is being captured"):
+    optimizer = oc.compile(Loop(matrices("cpu"), tensor_counter), backend="triton", strict=True)
+    with capturing("cpu"), pytest.raises(oc.FallbackError, match="CUDA graph is being captured"):
         optimizer.step()
     assert not optimizer.state
 
@@ -318,10 +396,10 @@ def test_no_trace_passes_over_torchs_own_check():
             self.check()
             super().step()
 
-    optimizer = oc.compile(Checked(matrices("cpu"), tensor_counter), strict=True)
+    optimizer = oc.compile(Checked(matrices("cpu"), tensor_counter), backend="triton", strict=True)
     optimizer.param_groups[0]["capturable"] = False
     assert stepped(stepped(optimizer))._stepper.tracer.account.route is Route.REPLAYED
-    with capturing_the_cpu(), pytest.raises(oc.FallbackError, match="CUDA graph"):
+    with capturing("cpu"), pytest.raises(oc.FallbackError, match="CUDA graph"):
         optimizer.step()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any
 
+from optim_compile.adapters import core
 from optim_compile.runtime.checks import freed_error
 
 from ..account import Account, Cause
@@ -95,7 +96,8 @@ class Replayer:
             if self._waste == _MOST_WASTE:
                 self._traces.clear()
                 self._fail(self.failure.refusal or _CHANGING)
-        return self._trace(call) if self._steps >= self._next_try and not call.is_captured else None
+        # Tracing tries ops on scratch tensors, which must not end up in a CUDA graph.
+        return self._trace(call) if self._steps >= self._next_try and not core.is_capturing() else None
 
     def _count_miss(self) -> None:
         self._misses += 1

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from optim_compile.adapters.dispatching import autocast_dtypes
 from optim_compile.errors import first_line
-from optim_compile.step import capture
 from optim_compile.step.averages import parameters_of
 
 from ..fusion.forms import Unrecordable
@@ -49,11 +48,6 @@ class StepCall(NamedTuple):
     @property
     def params(self) -> list[torch.Tensor]:
         return parameters_of(self.optimizer)
-
-    @property
-    def is_captured(self) -> bool:
-        """Tracing and deferring try ops on scratch tensors, which must not end up in a CUDA graph."""
-        return capture.is_captured(self.optimizer, has_closure=True)
 
 
 def _interpret(interpreter: Interpreter, call: StepCall) -> Any:
