@@ -45,7 +45,10 @@ _EXAMPLE_ARGUMENTS = (
 def toolchain() -> str:
     """The artifact is source text; Triton keeps its own cache of what it makes of that."""
     if find_spec("triton") is None:
-        raise KernelUnavailable("Triton is not installed")
+        raise KernelUnavailable(
+            "Triton is not installed. On Linux, a GPU build of torch brings its own, so reinstall that; "
+            "for a CPU build, run `pip install triton`"
+        )
     return "triton"
 
 

@@ -84,6 +84,17 @@ def _stale_rows(args: argparse.Namespace, table: counts.CountTable, configs: lis
     return [name for name in ours if name not in names and matches(name, args.patterns)]
 
 
+def _require_triton() -> None:
+    """Its rows would otherwise count as eager, and `--update` would write that to the table."""
+    from optim_compile.errors import KernelUnavailable
+    from optim_compile.runtime.kernels import BACKENDS
+
+    try:
+        BACKENDS["triton"].toolchain()
+    except KernelUnavailable as error:
+        raise UsageError(f"{error}. To check only the C++ kernels, pass --backend cpp") from error
+
+
 def _measure(args: argparse.Namespace, configs: list["Config"]) -> list["CheckResult"]:
     import torch
     from rich.console import Console
@@ -117,6 +128,8 @@ def run(args: argparse.Namespace) -> int:
     selected = [config for config in configs if matches(config.name, args.patterns) and config.is_supported()]
     if not selected and not stale:
         raise UsageError(f"no config matches -k {' or '.join(args.patterns)}")
+    if "triton" in (args.backend or counts.BACKENDS):
+        _require_triton()
     results = _measure(args, selected)
 
     if args.update:
