@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from emulator import EmulatedGpu, memory_of, obstacle
 from support import device_of, every_backend, step_checked
 from torch.nn import Parameter
 
@@ -96,17 +97,88 @@ class Power(oc.RuleOptimizer):
     rule = oc.Rule(power, scalars=(), state=(oc.Buffer("power"),))
 
 
+EXACT_POWERS = [
+    *((base, n) for base in range(-12, 13) for n in range(13)),
+    *((base, n) for base in (2, -2, 0.5, 8, -0.125) for n in range(-340, 340, 7)),
+    *((base, n / 2) for base in (4, 0.25, 64) for n in range(-9, 10)),
+    *((base, 1) for base in (0.9, 0.999, -1e-300)),
+]
+
+
 @every_backend
 def test_float64_powers_are_exact_where_pythons_are(path):
-    pairs = [
-        *((base, n) for base in range(-12, 13) for n in range(13)),
-        *((base, n) for base in (2, -2, 0.5, 8, -0.125) for n in range(-340, 340, 7)),
-        *((base, n / 2) for base in (4, 0.25, 64) for n in range(-9, 10)),
-        *((base, 1) for base in (0.9, 0.999, -1e-300)),
-    ]
-    state = state_after_a_step(Power, path, *torch.tensor(pairs, dtype=torch.float64).T)
-    assert state["power"].tolist() == [float(base) ** exponent for base, exponent in pairs]
+    state = state_after_a_step(Power, path, *torch.tensor(EXACT_POWERS, dtype=torch.float64).T)
+    assert state["power"].tolist() == [float(base) ** exponent for base, exponent in EXACT_POWERS]
 
 
 def test_triton_spells_every_op_that_cpp_does():
     assert cpp_ops._OPS.keys() - triton_ops._OPS.keys() == {"to_dtype"}  # A cast has a branch of its own.
+
+
+# In the interpreter NumPy stands in for libdevice. The tests below run the spellings as real PTX.
+SPELLED = {
+    **{name: function for name, function in FUNCTIONS.items() if name in triton_ops._OPS},
+    **_unary("square relu isnan isinf logical_not"),
+    **_binary("add sub mul eq ne lt le gt ge copysign maximum minimum logical_and logical_or logical_xor"),
+    "truediv": torch.div,
+    "fma": lambda x, y: x * y + x,
+    "where": lambda x, y: torch.where(x < y, y, x),
+}
+NARROWING = {
+    "round_to_bfloat16": lambda x, y: x.bfloat16(),
+    "round_to_float16": lambda x, y: x.half(),
+}
+SPELLINGS_KERNEL = """
+
+@jit
+def spellings(xs, ys, results, count):
+    offsets = tl.program_id(0) * 128 + tl.arange(0, 128)
+    live = offsets < count
+    x = tl.load(xs + offsets, mask=live)
+    y = tl.load(ys + offsets, mask=live)
+"""
+
+
+def emulated(names, x, y, folder):
+    """What each of the named spellings gives on an emulated card."""
+    if reason := obstacle():
+        pytest.skip(reason)
+    import triton
+
+    spellings = triton_ops._FLOAT32_OPS if x.dtype == torch.float32 else triton_ops._OPS
+    source = triton_ops.LIBRARY + SPELLINGS_KERNEL
+    for row, name in enumerate(names):
+        operands = "x < y" if name == "where" else "x", "y", "x"
+        expression = spellings[name].format(*operands, type=triton_ops.TYPES[x.dtype])
+        source += f"    tl.store(results + {row} * count + offsets, {expression}, mask=live)\n"
+    (path := folder / "spellings.py").write_text(source)
+    # Triton reads the kernel's source from its file, and its helpers from the namespace.
+    exec(compile(source, path, "exec"), namespace := {"jit": triton.jit, "__name__": path.stem})
+
+    x, y, results = x.contiguous(), y.contiguous(), x.new_empty(len(names), len(x))
+    # By default Triton asks libdevice to flush float32 subnormals, and torch keeps them.
+    options = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    with EmulatedGpu(memory_of(results, read_only=[x, y])):
+        namespace["spellings"][(triton.cdiv(len(x), 128),)](x, y, results, len(x), **options)
+    return dict(zip(names, results))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_spelling_agrees_with_torch_as_ptx(dtype, tmp_path):
+    x, y = arguments(dtype)
+    functions = SPELLED | (NARROWING if dtype == torch.float32 else {})
+    for name, actual in emulated(functions, x, y, tmp_path).items():
+        expected = functions[name](x, y).to(dtype)
+        if name in ("maximum", "minimum"):  # Torch may take either of two zeros. Adding 0 drops the sign.
+            actual, expected = actual + 0, expected + 0
+        assert_agrees(name, actual, expected, 4 * (name in ROUNDED))
+
+
+def test_float64_powers_are_exact_as_ptx(tmp_path):
+    results = emulated(["pow"], *torch.tensor(EXACT_POWERS, dtype=torch.float64).T, tmp_path)
+    assert results["pow"].tolist() == [float(base) ** exponent for base, exponent in EXACT_POWERS]
+
+
+def test_every_spelling_on_floats_runs_as_ptx():
+    on_integers = {"noise_key", "noise", "round_by_low_bits", "round_by_high_bits"}
+    assert triton_ops._OPS.keys() - SPELLED.keys() - NARROWING.keys() == on_integers
