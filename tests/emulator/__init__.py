@@ -12,10 +12,11 @@ Triton compiles as it would for an H100, and its C launcher links against a stan
 stream (gpu.py, streams.py). At its first launch, a kernel's PTX is parsed and translated to a table of
 instructions (parsing.py, instructions/, assembling.py, kernels.py). An interpreter in C runs that table
 directly on the memory of CPU tensors (native/). It is built once, so no kernel needs the C compiler.
+The commonest instructions have faster forms, which share their definitions (native/shortcuts.c).
 
 Programs run one after another. In a program, each warp runs in turn as far as the next barrier. The lanes of
-a warp run in step, part at a branch, and meet again before they store or exchange anything. Registers, shared
-memory and local memory start as a poison that is a NaN in every float type.
+a warp run in step, part at a branch, and meet again before they store or exchange anything. Shared and local
+memory start each program as a poison that is a NaN in every float type, and registers start each launch so.
 
 Faults
 ------

@@ -5,7 +5,7 @@ import re
 from collections import ChainMap
 from typing import NamedTuple
 
-from .building import address_of
+from .building import address_of, machine
 from .errors import UnsupportedPtx
 from .layout import FIXED_REGISTERS, GLOBAL, LOCAL, SHARED, U64, Instruction
 from .parsing import literal
@@ -160,8 +160,9 @@ class Assembler:
         values = [self.labels.get(constant, constant.key) for constant in constants]
         if missing := [value for value in values if not isinstance(value, int)]:
             raise UnsupportedPtx(f"Unknown label {missing[0][1]}.")
-        code = b"".join(bytes(instruction) for instruction, *_ in self._pending)
-        return code, [0] * len(FIXED_REGISTERS) + values, len(numbers)
+        code = (Instruction * len(self._pending))(*(instruction for instruction, *_ in self._pending))
+        machine().take_shortcuts(code, len(code))
+        return bytes(code), [0] * len(FIXED_REGISTERS) + values, len(numbers)
 
 
 def _round_up(number, multiple):

@@ -10,9 +10,17 @@ import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("native")
-MACHINE_PARTS = ["machine.c", "memory.c", "races.c", "exchanges.c", "integers.c", "floats.c"]
+MACHINE_PARTS = ["machine.c", "memory.c", "races.c", "exchanges.c", "integers.c", "floats.c", "shortcuts.c"]
 # The machine sets the rounding mode, and fuses nothing unasked. Its short names must bind within itself.
-MACHINE_FLAGS = ["-O2", "-frounding-math", "-ffp-contract=off", "-Wl,-Bsymbolic", "-lm"]
+MACHINE_FLAGS = [
+    "-O2",
+    "-frounding-math",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-semantic-interposition",
+    "-Wl,-Bsymbolic",
+    "-lm",
+]
 
 
 @functools.cache

@@ -10,7 +10,8 @@ def emulator_can_run():
 
 
 @pytest.fixture
-def gpu(emulator_can_run):
+def gpu(emulator_can_run, monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # Triton 3.9 warns unless someone chooses.
     with EmulatedGpu() as gpu:
         yield gpu
 

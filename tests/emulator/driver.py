@@ -61,7 +61,7 @@ def obstacle():
         return "The GPU emulator needs Triton's compiler, and TRITON_INTERPRET turns that off."
     if not shutil.which("cc"):
         return "The GPU emulator needs a C compiler named cc."
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
         return "The GPU emulator needs Python's C headers, for Triton's launcher."
     import torch
 

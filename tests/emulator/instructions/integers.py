@@ -12,8 +12,12 @@ def plain(assembler, statement):
     assembler.apply(f"integer_{statement.opcode}", type, [type] * count, is_packed=is_packed)
 
 
+def _involves_the_carry(statement):
+    return statement.opcode.endswith("c") or "cc" in statement.modifiers
+
+
 def add_or_subtract(assembler, statement):
-    if statement.opcode in ("add", "sub") and "cc" not in statement.modifiers:
+    if not _involves_the_carry(statement):
         plain(assembler, statement)
         return
     type = take_type(statement, INTEGERS)
@@ -51,7 +55,11 @@ def multiply_and_add(assembler, statement):
     result, *operands = assembler.operands(4)
     left, right, addend = map(assembler.value, operands)
     assembler.compute(scalar, "product", result_type, [left, right], types)
-    _sum(assembler, statement, "add", result, result_type, ["product", addend])
+    terms = ["product", addend]
+    if _involves_the_carry(statement):
+        _sum(assembler, statement, "add", result, result_type, terms)
+    else:
+        assembler.compute("integer_add", assembler.register(result), result_type, terms, [result_type] * 2)
 
 
 def set_predicate(assembler, statement):

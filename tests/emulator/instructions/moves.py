@@ -12,8 +12,11 @@ def move(assembler, statement):
     part = Type(type.bits // max(len(results), len(operands)), UNSIGNED)
     if len(results) > 1:
         split(assembler, assembler.value(operands[0], type), results, part)
+    elif len(operands) == 1:
+        value = assembler.value(operands[0], type)
+        assembler.compute("copy", assembler.register(results[0]), type, [value], [type])
     else:
-        values = [assembler.value(text, type if len(operands) == 1 else part) for text in operands]
+        values = [assembler.value(text, part) for text in operands]
         assembler.compute("concatenate", assembler.register(results[0]), type, values, [part] * len(values))
 
 
@@ -40,10 +43,11 @@ def shuffle(assembler, statement):
 def reduce_lanes(assembler, statement):
     scalar = "integer_" + statement.require("add", "min", "max", "and", "or", "xor")
     type = take_type(statement, ["s32", "u32", "b32"])
-    result, operand, members = assembler.operands(3)
-    require_whole_warp(statement, members)
+    statement.require("sync")
+    result, *operands = assembler.operands(3)
+    values = [assembler.value(text) for text in operands]
     fields = {"result_type": type, "types": (type, type), "patience": NEEDS_WHOLE_WARP}
-    assembler.emit("reduce_lanes", [assembler.register(result)], [assembler.value(operand)], scalar, **fields)
+    assembler.emit("reduce_lanes", [assembler.register(result)], values, scalar, **fields)
 
 
 OPCODES = {"mov": move, "selp": select, "shfl": shuffle, "redux": reduce_lanes}

@@ -26,14 +26,21 @@ EXECUTE(shuffle_up) { shuffle(warp, in, lanes, FROM_BELOW); }
 EXECUTE(shuffle_down) { shuffle(warp, in, lanes, FROM_ABOVE); }
 EXECUTE(shuffle_bfly) { shuffle(warp, in, lanes, BUTTERFLY); }
 
+/* The second operand is a mask of the lanes that reduce together. All of those must give the same mask. */
 EXECUTE(reduce_lanes) {
-  const u64 *values = warp->registers[in->operands[0]];
-  u64 x[2] = {as_type(in->result_type, values[__builtin_ctz(lanes)])};
-  FOR_LANES(lane, lanes & (lanes - 1)) {
-    x[1] = as_type(in->result_type, values[lane]);
-    x[0] = as_type(in->result_type, in->scalar(in, x));
+  const u64 *values = warp->registers[in->operands[0]], *masks = warp->registers[in->operands[1]];
+  while (lanes) {
+    u32 first = __builtin_ctz(lanes), mask = masks[first], team = mask & warp->live;
+    if (!(team >> first & 1) || team & ~lanes) fail(warp, in, first, DIVERGED, 0);
+    u64 x[2] = {as_type(in->result_type, values[first])};
+    FOR_LANES(lane, team & (team - 1)) {
+      if ((u32)masks[lane] != mask) fail(warp, in, lane, DIVERGED, 0);
+      x[1] = as_type(in->result_type, values[lane]);
+      x[0] = as_type(in->result_type, in->scalar(in, x));
+    }
+    FOR_LANES(lane, team) warp->registers[in->results[0]][lane] = x[0];
+    lanes &= ~team;
   }
-  FOR_LANES(lane, lanes) warp->registers[in->results[0]][lane] = x[0];
 }
 
 /* The scheduler has already gathered the lanes, which is all that `bar.warp.sync` asks. */

@@ -29,7 +29,9 @@ int cuModuleLoadData(void **module, const void *cubin) {
   next_handle = NULL;
   return *module ? SUCCESS : INVALID_VALUE;
 }
-int cuModuleGetFunction(void **function, void *module, const char *name) { return *function = module, SUCCESS; }
+int cuModuleGetFunction(void **function, void *module, const char *name) {
+  return *function = module, SUCCESS;
+}
 int cuModuleUnload(void *module) { return SUCCESS; }
 
 int cuLaunchKernelEx(const void *config, void *function, void **parameters, void **extra) {
@@ -69,7 +71,9 @@ int cuFuncSetAttribute(void *function, int attribute, int value) { return SUCCES
 int cuFuncSetCacheConfig(void *function, int config) { return SUCCESS; }
 
 /* Triton asks only for a pointer's address on the device, which is its address on the host. */
-int cuPointerGetAttribute(uint64_t *value, int attribute, uint64_t pointer) { return *value = pointer, SUCCESS; }
+int cuPointerGetAttribute(uint64_t *value, int attribute, uint64_t pointer) {
+  return *value = pointer, SUCCESS;
+}
 
 int cuGetErrorString(int error, const char **text) {
   return *text = "the emulated driver does not support this call", SUCCESS;

@@ -63,8 +63,8 @@ static u32 lanes_to_run(const Warp *warp) {
 static u32 lanes_that_pass_the_guard(const Warp *warp, const Instruction *in, u32 group) {
   if (in->guard == ALWAYS) return group;
   u32 lanes = 0;
-  FOR_LANES(lane, group) lanes |= (u32)(warp->registers[in->guard][lane] & 1) << lane;
-  return in->guard_is_negated ? group & ~lanes : lanes;
+  for (int lane = 0; lane < WARP_SIZE; ++lane) lanes |= (u32)(warp->registers[in->guard][lane] & 1) << lane;
+  return group & (in->guard_is_negated ? ~lanes : lanes);
 }
 
 static void run_to_a_barrier(Warp *warp) {
@@ -87,13 +87,13 @@ static void run_to_a_barrier(Warp *warp) {
 }
 
 static void poison(u8 *memory, u64 size) {
-  for (u64 at = 0; at < size; ++at) memory[at] = POISON >> at % 8 * 8;
+  u64 at = 0;
+  for (; at + 8 <= size; at += 8) memcpy(memory + at, &POISON, 8);
+  memcpy(memory + at, &POISON, size - at);
 }
 
 static void reset(Warp *warp) {
   const Launch *launch = warp->machine->launch;
-  for (u32 number = launch->constant_count; number < launch->register_count; ++number)
-    for (int lane = 0; lane < WARP_SIZE; ++lane) warp->registers[number][lane] = POISON;
   poison(warp->local, (u64)launch->local_bytes * WARP_SIZE);
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
     memcpy(warp->local + lane * launch->local_bytes, launch->arguments, launch->argument_bytes);
@@ -129,9 +129,11 @@ static bool set_up_warp(Machine *machine, u32 index) {
   warp->registers = malloc(launch->register_count * sizeof *warp->registers);
   warp->local = malloc((u64)launch->local_bytes * WARP_SIZE + 1);
   if (!warp->registers || !warp->local) return false;
+  for (u32 number = 0; number < launch->register_count; ++number) {
+    u64 value = number < launch->constant_count ? launch->constants[number] : POISON;
+    for (int lane = 0; lane < WARP_SIZE; ++lane) warp->registers[number][lane] = value;
+  }
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
-    for (u32 number = 0; number < launch->constant_count; ++number)
-      warp->registers[number][lane] = launch->constants[number];
     warp->registers[THREAD][lane] = index * WARP_SIZE + lane;
     warp->registers[LANE][lane] = lane;
     warp->registers[WARP][lane] = index;

@@ -48,15 +48,25 @@ static u8 *reach(Warp *warp, const Instruction *in, u32 lane, u32 size, const u8
   return memory;
 }
 
+/* Each copy has a constant size, so that none becomes a call. */
+static u64 read_item(const u8 *memory, u32 width) {
+  u16 half;
+  u32 word;
+  u64 wide;
+  switch (width) {
+  case 1: return *memory;
+  case 2: return memcpy(&half, memory, 2), half;
+  case 4: return memcpy(&word, memory, 4), word;
+  default: return memcpy(&wide, memory, 8), wide;
+  }
+}
+
 EXECUTE(load) {
   u32 width = in->result_type.bits / 8;
   FOR_LANES(lane, lanes) {
     const u8 *memory = reach(warp, in, lane, width * in->result_count, NULL);
-    for (int i = 0; i < in->result_count; ++i) {
-      u64 value = 0;
-      memcpy(&value, memory + i * width, width);
-      warp->registers[in->results[i]][lane] = as_type(in->result_type, value);
-    }
+    for (int i = 0; i < in->result_count; ++i)
+      warp->registers[in->results[i]][lane] = as_type(in->result_type, read_item(memory + i * width, width));
   }
 }
 

@@ -57,9 +57,10 @@ void watch(Warp *warp, const Instruction *in, u32 lane, enum Space space, u64 ad
   u32 grain = space == GLOBAL ? launch->global_grain : launch->shared_grain, this_warp = 1u << warp->index;
   Access now = {machine->phase, machine->program, warp->index * WARP_SIZE + lane, in - launch->code};
 
-  for (u32 at = 0; at < size; at += grain) {
-    Cell *cell = find_cell(shadow, (address + at) >> __builtin_ctz(grain));
-    if (!cell) fail(warp, in, lane, HOST_MEMORY, address);
+  /* The access is aligned, so its cells lie in one page. */
+  Cell *cell = find_cell(shadow, address >> __builtin_ctz(grain));
+  if (!cell) fail(warp, in, lane, HOST_MEMORY, address);
+  for (u32 at = 0; at < size; at += grain, ++cell) {
     bool is_fresh = cell->store.phase == now.phase;
     if (!stored && is_fresh && cell->storers & this_warp) continue; /* The warp reads what it stored. */
 
