@@ -1,19 +1,38 @@
 import gc
 import os
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 import shortcuts
 import torch
+from emulated_card import ORDERS, emulated_card
 from sampling import mark_the_rest_slow
 from support import HAS_CARD, seed_torch
 
 # Workers take whole files in this order, so that the short ones even out the end.
 LONGEST = [
     *("ranks_agree", "factored_and_layerwise", "torch_compile", "install", "polyfills", "parity", "explain"),
-    *("contract", "distributed", "traced_steps", "generated_code", "options", "harness", "stacks"),
+    *(
+        "contract",
+        "distributed",
+        "traced_steps",
+        "emulated_steps",
+        "triton_binaries",
+        "options",
+        "harness",
+        "stacks",
+    ),
     "cache",
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        choices=ORDERS,
+        help="run Triton's kernels on the emulated card, in this order of warps",
+    )
 
 
 def pytest_configure(config):
@@ -61,6 +80,20 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def seeded():
     seed_torch(0)
+
+
+@pytest.fixture(autouse=True)
+def emulated_on_request(request):
+    order = request.config.getoption("--emulate")
+    with emulated_card(order) if order else nullcontext():
+        yield
+
+
+@pytest.fixture
+def card():
+    """For this test, `backend="triton"` runs CPU tensors on the emulated card."""
+    with emulated_card() as card:
+        yield card
 
 
 @pytest.fixture

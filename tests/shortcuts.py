@@ -1,6 +1,5 @@
 """Spares Python, torch and Triton work that cannot change a result. `make check` runs them as they come."""
 
-import dataclasses
 import gc
 import traceback
 from importlib.util import find_spec
@@ -21,13 +20,6 @@ def install():
 def _speed_up_the_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
-
-    # It works out whether each integer op overflows, and drops the answer unless it is debugging.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    # Each call of a helper patches the language again, although its launch has done so.
-    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 
     # Each op builds the table of NumPy's dtypes again.
     look_up, known = interpreter._get_np_dtype, {}

@@ -58,6 +58,11 @@ def stateful(name):
     return {"lr": 0.05} | ({"momentum": 0.9} if name in ("SGD", "RMSprop") else {})
 
 
+def fullest_config(name):
+    """The class's config with the most options."""
+    return max((c for c in CONFIGS if c.cls.__name__ == name), key=lambda config: len(config.options))
+
+
 def takes(name, option):
     return option in inspect.signature(getattr(oc, name)).parameters
 
@@ -102,6 +107,15 @@ def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
 
 def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def with_decay_groups(params):
+    """The usual groups: matrices have weight decay, and vectors have none."""
+    matrices, vectors = (
+        [param for param in params if (param.dim() > 1) is wanted] for wanted in (True, False)
+    )
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
 
 
 def set_grads(params, seed):

@@ -16,6 +16,11 @@ def _loads(values: Iterable[Value]) -> set[int]:
     return {int(value.literal) for value in values if value.op == "load"}
 
 
+def _is_computed_in(domain: Domain, value: Value) -> bool:
+    """A loop over rows or columns is short. It repeats the maths of its matrices, which saves them a loop."""
+    return value.domain is domain or (value.domain is Domain.MATRIX and domain in (Domain.ROW, Domain.COLUMN))
+
+
 @dataclass
 class Loop:
     """One pass over the points of a domain."""
@@ -90,7 +95,11 @@ class Schedule:
         """The roots and what they need, stopping at reductions, stored values and the edge of the domain."""
         needed = set(roots)
         for value in reversed(self.program.values):
-            if value in needed and value.domain is domain and not (value.is_reduction or value in stored):
+            if (
+                value in needed
+                and _is_computed_in(domain, value)
+                and not (value.is_reduction or value in stored)
+            ):
                 needed.update(value.args)
         return [value for value in self.program.values if value in needed]
 
@@ -146,7 +155,7 @@ class Schedule:
                 loop.invariants.append(value)
             elif value.is_reduction:
                 loop.borrowed.append(value)
-            elif value.domain is loop.domain:
+            elif _is_computed_in(loop.domain, value):
                 loop.values.append(value)
             else:
                 loop.borrowed.append(value)

@@ -22,9 +22,9 @@ _INFIX = {
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
-_MATH = ("abs", "sqrt", "erf", "floor", "ceil")
+_MATH = ("abs", "erf", "floor", "ceil")
 # Torch's own kernels call these too. On a card `tl.exp` is an approximation, and `%` rounds its quotient.
-_LIBDEVICE_UNARY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "trunc")
+_LIBDEVICE_UNARY = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "trunc")
 _LIBDEVICE_BINARY = ("atan2", "copysign", "fmod")
 LIBDEVICE_NAMES = (*_LIBDEVICE_UNARY, *_LIBDEVICE_BINARY, "nearbyint", "pow")
 _OPS = {
@@ -64,9 +64,9 @@ _ONE_OVER = "tl.div_rn(tl.full([], 1, tl.float32), {})"
 # In float32 the plain division and root are approximations.
 _FLOAT32_OPS = _OPS | {
     "truediv": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
+    "sqrt": "root({0})",
     "reciprocal": _ONE_OVER.format("{0}"),
-    "rsqrt": _ONE_OVER.format("tl.sqrt_rn({0})"),
+    "rsqrt": _ONE_OVER.format("root({0})"),
     "sigmoid": _ONE_OVER.format("1.0 + libdevice.exp(-{0})"),
     "pow": "libdevice.pow({0}, {1})",
 }
@@ -91,6 +91,15 @@ def to_bfloat16(x):
 
 
 @jit
+def root(x):
+    """NVIDIA's plain float32 root is approximate. On AMD, Triton 3.6's `sqrt_rn` fails on subnormals."""
+    if hasattr(libdevice, "sqrt_rn"):  # Only NVIDIA's has it.
+        return tl.sqrt_rn(x)
+    else:
+        return libdevice.sqrt(x)
+
+
+@jit
 def power(base, exponent):
     """Exact where Python's is and a rule may compare it: for powers of two, and of small integers.
 
@@ -110,16 +119,6 @@ def power(base, exponent):
 
 
 @jit
-def scalar(words, live):
-    """A hyperparameter, from the table itself or from a tensor on the device."""
-    number = tl.load(words, mask=live, other=0).to(tl.float64, bitcast=True)
-    single = tl.load(words + 1, mask=live, other=0)
-    double = tl.load(words + 2, mask=live, other=0)
-    number += tl.load(single.to(tl.pointer_type(tl.float32)), mask=single != 0, other=0).to(tl.float64)
-    return number + tl.load(double.to(tl.pointer_type(tl.float64)), mask=double != 0, other=0)
-
-
-@jit
 def mixed(x):
 {_MIXER_ROUNDS}
     return x ^ (x >> {rounding.LAST_SHIFT})
@@ -129,18 +128,6 @@ def mixed(x):
 def round_by(x, noise):
     bits = ((x.to(tl.uint32, bitcast=True) + noise) >> 16) << 16
     return tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
-
-
-# `tl.sum` and `tl.max` are compiled functions, which the interpreter cannot call. It knows their parts.
-@jit
-def sum_along(x, axis: tl.constexpr):
-    return tl.reduce(x, axis, tl.standard._sum_combine)
-
-
-@jit
-def max_along(x, axis: tl.constexpr):
-    largest = tl.reduce(tl.where(x != x, 0, x), axis, tl.standard._elementwise_max)
-    return largest + sum_along(tl.where(x != x, x, 0), axis)
 '''
 
 

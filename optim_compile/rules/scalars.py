@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -19,6 +20,12 @@ _NUMBERS = (float, int, numpy.floating, numpy.integer, numpy.bool_)
 def as_python(value: Any) -> Any:
     """NumPy's scalars have an arithmetic of their own, in which two truths add up to one."""
     return value.item() if isinstance(value, _NUMPY) else value
+
+
+@lru_cache(maxsize=256)
+def unusual_places(*kinds: type) -> tuple[int, ...]:
+    """Given the types of some values, the places of those that are neither a `float` nor an `int`."""
+    return tuple(place for place, kind in enumerate(kinds) if kind is not float and kind is not int)
 
 
 def is_number(value: Any) -> bool:

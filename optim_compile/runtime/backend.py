@@ -41,12 +41,14 @@ MakeLauncher = Callable[["array[int]", Sequence[Shape]], Launcher]
 
 
 class Source(Protocol):
-    """Hashable. Its `repr` must hold all that shapes its program, unless it has a `cache_key`."""
+    """Its `repr` must hold all that shapes its program, unless it has a `cache_key`."""
 
     @property
     def title(self) -> str: ...
 
     def lower(self) -> Program: ...
+
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,8 @@
-"""The one way in which a kernel is run."""
+"""The two ways in which a kernel is run: on its own, or in a joint module."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
@@ -9,8 +11,12 @@ from optim_compile.lowerings.ir.table import Shape
 from .backend import ALL_STAGES, Kernel, Launcher
 from .checks import checks
 from .eligibility import Signature
-from .observing import OBSERVER
+from .observing import OBSERVER, Observer
 from .pointer_table import PointerTable
+from .triton_backend import LoadedModule
+from .triton_launcher import NO_OUTPUTS, Outputs, TritonLauncher
+
+_written_by = attrgetter("written")
 
 
 class Launch:
@@ -50,7 +56,7 @@ class Launch:
             self.table.set_sizes(shapes)
             self._given_shapes, self._launchers, self._by_shapes = shapes, [], {}
 
-    def _shapes(self, kernel: Kernel) -> Sequence[Shape]:
+    def shapes(self, kernel: Kernel) -> Sequence[Shape]:
         if self._given_shapes is not None:
             return self._given_shapes
         shapes = self.table.shapes(with_axes=kernel.manifest["uses_axes"])
@@ -66,7 +72,7 @@ class Launch:
                 del self._by_shapes[next(iter(self._by_shapes))]
             unread = [Shape(0)] * len(table.indices)
             self._by_shapes[key] = [
-                kernel.launcher(table.words, self._shapes(kernel) if kernel.needs_shapes else unread)
+                kernel.launcher(table.words, self.shapes(kernel) if kernel.needs_shapes else unread)
                 for kernel in self.kernels
             ]
         return self._by_shapes[key]
@@ -91,5 +97,45 @@ class Launch:
             if number == 0:
                 self._bump_versions(self.table.written)
             if observer := OBSERVER.get():
-                observer.launched(self.kernels[number], self.table.words, self._shapes(self.kernels[number]))
+                self.show(observer, number)
         launcher(scalars, found_inf, stage)
+
+    def show(self, observer: Observer, number: int) -> None:
+        observer.launched(self.kernels[number], self.table.words, self.shapes(self.kernels[number]))
+
+
+def in_turns(launch: Launch, takes_totals: bool) -> list[int]:
+    """The numbers of the kernels that a joint module runs for it, in their order there."""
+    return [*range(1, len(launch.kernels)), 0] if takes_totals else [0]
+
+
+class JointLaunch:
+    """Runs the kernels of several tables in shared launches. The tables must measure their rows."""
+
+    def __init__(self, launches: Sequence[Launch], module: LoadedModule, takes_totals: bool) -> None:
+        self._tables, self._module = [launch.table for launch in launches], module
+        self._kernels = [(launch, number) for launch in launches for number in in_turns(launch, takes_totals)]
+        self._bump_versions = checks().bump_versions
+        self._made_for: list[object] = []
+        self.device = self._tables[0].signature.device
+        self.launcher: TritonLauncher
+
+    def has_rows(self) -> bool:
+        """Whether any row is present."""
+        return any(map(_written_by, self._tables))
+
+    def run(self, scalars: Sequence[Any], found_inf: Tensor | None, outputs: Outputs = NO_OUTPUTS) -> None:
+        # A table gets new words with new rows. The launcher holds the old ones, so their id is not reused.
+        layout: list[object] = [(id(table.words), table.measures.tobytes()) for table in self._tables]
+        if layout != self._made_for:
+            shapes = [launch.shapes(launch.kernels[number]) for launch, number in self._kernels]
+            self._made_for = []
+            self.launcher = self._module.launcher([table.words for table in self._tables], shapes)
+            self._made_for = layout
+        for table in self._tables:
+            self._bump_versions(table.written)
+        if observer := OBSERVER.get():
+            for launch, number in self._kernels:
+                if launch.table.written:
+                    launch.show(observer, number)
+        self.launcher(scalars, found_inf, ALL_STAGES, outputs)

@@ -16,6 +16,7 @@ from optim_compile.runtime.checks import OverlapCheck, refuse_freed
 from optim_compile.runtime.eligibility import OVERLAP
 
 from .buckets import Bucket, ShardedBucket
+from .lineup import Lineup
 from .obstacles import dense_part, spec_for
 from .slots import Slot, gather, risk_of
 from .sparse import SparseBucket
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     group_sizes: list[int]
     unscales: bool
     eager_elsewhere: frozenset[int]
+    has_ranks: bool  # Other ranks take part in the step.
 
 
 def _spans_of(work: Work, slots: Collection[Slot]) -> list[memory.Span]:
@@ -51,10 +53,11 @@ def _overlapping(work: Work, slots: Collection[Slot]) -> set[int]:
 
 class Plan:
     def __init__(self, backend: str | None) -> None:
-        self.backend, self.layout = backend, Layout([], [], False, frozenset())
+        self.backend, self.layout = backend, Layout([], [], False, frozenset(), False)
         self.buckets: dict[KernelSpec, Bucket] = {}
         self.active: list[Bucket] = []  # These have members, and come in an order that no history changes.
         self.has_cpu_bucket = False
+        self.lineup: Lineup | None = None  # It is None from a change of those until the next `place`.
         self.eager: dict[int, str] = {}  # These ran eagerly in the latest step, each for its reason.
         self._homes: dict[int, Bucket] = {}  # It holds the bucket of each parameter that has one.
         self._unplaced: set[int] = set()
@@ -74,7 +77,7 @@ class Plan:
             self._evict(index)
         self._unplaced = {index for index in self._unplaced if index < kept}
         self._unplaced.update(range(kept, sum(layout.group_sizes)))
-        self.layout, self.eager = layout, {}
+        self.layout, self.eager, self.lineup = layout, {}, None
         for bucket in self.buckets.values():  # That of shards also counts the parameters outside it.
             bucket.rebuild_table()
         self._list_active()
@@ -111,7 +114,9 @@ class Plan:
                 examined.add(index)
                 if reason := self._examine(work, slots[index], index in overlapping):
                     eager[index] = reason
-            rejected = self._rejected(work, [slots[index] for index in eager])
+            rejected = self._rejected(work, [slots[index] for index in eager]) or self._line_up(
+                work, bool(eager)
+            )
             if not rejected:
                 break
             for slot in gather(work, self.layout.variants, sorted(rejected.keys() - slots.keys())):
@@ -175,6 +180,15 @@ class Plan:
         spans = [span for bucket in self.active for span in bucket.spans()] + _spans_of(work, eager)
         return dict.fromkeys(memory.overlapping_owners(spans).intersection(self._homes), OVERLAP)
 
+    def _line_up(self, work: Work, has_eager: bool) -> dict[int, str]:
+        """Builds what the active buckets need. Returns the members of those for which that fails."""
+        is_alone = not (has_eager or self.layout.has_ranks)
+        if self.lineup is not None and self.lineup.is_alone == is_alone:
+            return {}
+        lineup = Lineup(self.active, work.rule, is_alone)
+        self.lineup = None if lineup.failures else lineup
+        return {index: reason for bucket, reason in lineup.failures.items() for index in bucket.groups}
+
     def _kind_of(self, slot: Slot) -> tuple[object, ...]:
         """Parameters of one kind usually take the same kernels, so the rule remembers those of the last."""
         param = slot.param
@@ -203,7 +217,9 @@ class Plan:
             self._unplaced.add(index)
 
     def _list_active(self) -> None:
-        self.active = [bucket for bucket in self.buckets.values() if bucket.groups]
-        self.has_cpu_bucket = any(bucket.spec.device.type == "cpu" for bucket in self.active)
-        if len(self.active) > 1:  # Their totals are added in this order.
-            self.active.sort(key=lambda bucket: bucket.spec.sort_key)
+        active = [bucket for bucket in self.buckets.values() if bucket.groups]
+        if len(active) > 1:  # Their totals are added in this order.
+            active.sort(key=lambda bucket: bucket.spec.sort_key)
+        if active != self.active:
+            self.active, self.lineup = active, None
+            self.has_cpu_bucket = any(bucket.spec.device.type == "cpu" for bucket in active)

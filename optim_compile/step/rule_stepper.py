@@ -108,7 +108,7 @@ class RuleStepper(Stepper):
             if group[str(work.rule.clock)].is_cpu and core.is_capturing():
                 capture.check_clocks(work)
         skipped = path.step(work)
-        if work.rule.clock:
+        if work.rule.clock and not work.has_advanced_clocks:
             advance_clocks(work, skipped)
 
     def check_options(self, optimizer: Optimizer, options: StepOptions) -> None:

@@ -18,7 +18,7 @@ from optim_compile.rules.scalars import Scalar, is_number
 from optim_compile.rules.state import store
 from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.eligibility import ANY_DIMS, Column, Extent, Order, Signature
-from optim_compile.runtime.kernels import load_kernel, load_traced_kernel
+from optim_compile.runtime.kernels import find_kernel, find_traced_kernel
 
 GRAD_POSITION = 0
 _EXTENTS = {"element": Extent.ELEMENTS, "row": Extent.ROWS, "column": Extent.COLUMNS}
@@ -150,11 +150,11 @@ def load_kernels(spec: KernelSpec) -> list[Kernel] | str:
     for name in (None, *rule.totals):
         source = spec._replace(total=name, shards=None)
         if rule.name:
-            kernel = load_kernel(source, spec.backend, spec.device)
+            kernel = find_kernel(source, spec.backend, spec.device)
         elif source in rule.kernels:
             kernel = rule.kernels[source]
         else:
-            kernel = rule.kernels[source] = load_traced_kernel(source, spec.backend, spec.device)
+            kernel = rule.kernels[source] = find_traced_kernel(source, spec.backend, spec.device)
         if isinstance(kernel, str):
             return kernel
         kernels.append(kernel)

@@ -38,6 +38,7 @@ class Work:
     # State that was allocated ahead of its first step, by the id of its dict.
     unstarted: dict[int, Any]
     agreement: Agreement | None = None  # It is there if other ranks take part in this step.
+    has_advanced_clocks: bool = False
 
     def variants(self) -> list[Variant]:
         """Of each group."""

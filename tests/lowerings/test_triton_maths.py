@@ -11,6 +11,7 @@ from torch.nn import Parameter
 import optim_compile as oc
 from optim_compile.lowerings.cpp import ops as cpp_ops
 from optim_compile.lowerings.triton import ops as triton_ops
+from optim_compile.runtime.cards import BUILD_OPTIONS
 
 
 def _unary(names):
@@ -156,10 +157,8 @@ def emulated(names, x, y, folder):
     exec(compile(source, path, "exec"), namespace := {"jit": triton.jit, "__name__": path.stem})
 
     x, y, results = x.contiguous(), y.contiguous(), x.new_empty(len(names), len(x))
-    # By default Triton asks libdevice to flush float32 subnormals, and torch keeps them.
-    options = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
     with EmulatedGpu(memory_of(results, read_only=[x, y])):
-        namespace["spellings"][(triton.cdiv(len(x), 128),)](x, y, results, len(x), **options)
+        namespace["spellings"][(triton.cdiv(len(x), 128),)](x, y, results, len(x), **BUILD_OPTIONS)
     return dict(zip(names, results))
 
 

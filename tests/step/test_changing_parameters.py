@@ -116,6 +116,6 @@ def test_an_interrupted_step_leaves_no_launcher_for_the_old_shapes(monkeypatch):
     pair.step()
     pair.change(grow)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("optim_compile.runtime.launch.Launch._shapes", interrupt)
+        patch.setattr("optim_compile.runtime.launch.Launch.shapes", interrupt)
         pair.ours.step()
     pair.step()

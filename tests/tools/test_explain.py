@@ -284,7 +284,7 @@ def test_launches_bytes_and_time(path):
     assert [kernel.bytes for kernel in report.kernels] == [4000, 7 * 4000] and floor.bytes == 7 * 4000 + 8
     if path != "triton":  # the interpreter copies its arguments
         assert 8 * 4000 <= ours.bytes < 8 * 4000 + 1000 and eager.bytes > 2 * ours.bytes
-    assert ours.launches == (2 if path == "compiled" else 8) and eager.launches > 8
+    assert ours.launches == (2 if path == "compiled" else 3) and eager.launches > 8
     assert all(cost.seconds > 0 for cost in (ours, eager, floor)) and report.faults == []
 
 

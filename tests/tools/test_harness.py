@@ -208,10 +208,10 @@ def test_a_fallback_fails_with_its_cause(run, monkeypatch):
 
 
 def test_an_extra_launch_fails(run, monkeypatch):
-    from optim_compile.runtime.launch import Launch
+    from optim_compile.step.kernel_path import KernelPath
 
-    launch = Launch.run
-    monkeypatch.setattr(Launch, "run", lambda *args: (launch(*args), torch.empty(1).zero_())[0])
+    step = KernelPath.step
+    monkeypatch.setattr(KernelPath, "step", lambda *args: (step(*args), torch.empty(1).zero_())[0])
     status, output = run("-k", "adagrad-eps")
     assert status == 1
     assert "adagrad-eps [cpp]: launches: expected 1, actual 2" in output

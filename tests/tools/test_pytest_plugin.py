@@ -62,7 +62,7 @@ def test_the_fixture_records_and_then_guards(tmp_path):
 
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS + "DTYPES = [torch.float32, torch.float64]")
     status, output = run_pytest_warm(tmp_path)
-    assert status == 1 and "adam [triton]: launches: expected 2, actual 4" in output
+    assert status == 1 and "adam [cpp]: launches: expected 1, actual 2" in output
 
 
 def test_workers_update_one_file(tmp_path):

@@ -57,7 +57,7 @@ def _summary(program: Program, loop: Loop, shapes: Sequence[table.Shape]) -> Loo
 
 def _code(schedule: Schedule) -> dict[str, str]:
     code = {"graph": listing.generate(schedule.program)}
-    for name, generate in (("cpp", cpp.generate), ("triton", lambda s: triton.generate(s)[0])):
+    for name, generate in (("cpp", cpp.generate), ("triton", lambda s: triton.generate([[s]]).source)):
         try:
             code[name] = generate(schedule)
         except LoweringError as error:

@@ -38,6 +38,7 @@ class CheckResult:
     backend: str
     launches: Count | None = None
     expected: Count | None = None
+    uploads: int | None = None
     graph_breaks: int | None = None
     recompiles: int | None = None
     parity: bool | None = None  # It is None if it was not checked.
@@ -165,7 +166,8 @@ class ConfigCheck:
             found.mismatch = Mismatch(STEPS, None, None, result.problems[0]) if result.problems else None
         watch.settle(trial)
         found.recompiles, found.fallbacks = watch.recompiles() + found.recompiles, watch.fallbacks()
-        result.launches = trial.count_launches().count
+        launches = trial.count_launches()
+        result.launches, result.uploads = launches.count, None if self._stock else launches.uploads
         result.faults, result.graph_breaks = found.faults, len(found.breaks)
         result.recompiles = sum(len(recompile.steps) for recompile in found.endless)
         for kind in found.faults:

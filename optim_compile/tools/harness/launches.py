@@ -32,6 +32,7 @@ _MAYBE_FREE_OPS = {"aten::to", "aten::reshape", "aten::contiguous", "aten::flatt
 class Launches:
     kernels: int = 0  # These are the generated ones.
     aten: list[str] = field(default_factory=list)  # Torch ran these ops itself.
+    uploads: int = 0  # These are copies of tables to a card, and no part of the total.
     backends: set[str] = field(default_factory=set)
 
     @property
@@ -48,7 +49,9 @@ def _count_event(event: FunctionEvent, launches: Launches) -> None:
     if event.name in _BACKEND_OF:
         launches.kernels += 1
         launches.backends.add(_BACKEND_OF[event.name])
-    elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, UPLOAD_RANGE, CLOSURE_RANGE):
+    elif event.name == UPLOAD_RANGE:
+        launches.uploads += 1
+    elif event.name in _FREE_OPS or event.name in (COMPILE_RANGE, CLOSURE_RANGE):
         pass
     elif event.name.startswith("aten::") and event.name not in _MAYBE_FREE_OPS:
         launches.aten.append(event.name)

@@ -17,11 +17,11 @@ from .checks import CheckResult
 def print_table(results: Sequence[CheckResult], console: Console) -> None:
     table = Table(box=None)
     table.add_column("config", overflow="fold")
-    for header in ("back end", "parity", "breaks", "recompiles", "launches", "expected"):
+    for header in ("back end", "parity", "breaks", "recompiles", "launches", "expected", "uploads"):
         table.add_column(header, justify="right")
     for result in results:
         parity = {True: "ok", False: "FAILED", None: None}[result.parity]
-        counts = (result.graph_breaks, result.recompiles, result.launches, result.expected)
+        counts = (result.graph_breaks, result.recompiles, result.launches, result.expected, result.uploads)
         cells = (result.config, result.backend, parity, *counts)
         texts = (Text("-" if cell is None else str(cell)) for cell in cells)
         table.add_row(*texts, style="red" if result.problems else None)
