@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: check demo test test-slow test-versions test-install lint bench sweep gpu
+.PHONY: check demo test test-slow test-emulated test-versions test-install lint bench sweep gpu
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -25,6 +25,11 @@ check: $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-deepspeed
 	$(BIN)/python -m pytest -q -m slow
+
+# Every config on the emulated card and for every kind of card, then Triton's other tests in both warp orders.
+test-emulated: $(VENV)/.has-test $(VENV)/.has-others
+	$(BIN)/python -m pytest -q -n 2 -m "" tests/runtime/test_emulated_steps.py tests/lowerings/test_triton_binaries.py
+	for order in forwards backwards; do $(BIN)/python $(PYTEST) -k triton --emulate=$$order || exit; done
 
 # The oldest torch on the oldest Python, and the newest on a recent one.
 test-versions: test-torch-2.11-python-3.10 test-torch-2.16-python-3.13
@@ -52,12 +57,13 @@ lint: $(VENV)/.has-dev
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p optim_compile
 	cd build/typed && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
-bench: $(VENV)/.has-others $(VENV)/.has-bench
+bench: $(VENV)/.has-test $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/optim-compile bench all --params rl mobilenet lora resnet50 gpt2 --paths default torch-compiled
 	$(BIN)/python benchmarks/traced_step.py
 	$(BIN)/python benchmarks/whole_update.py
 	$(BIN)/python benchmarks/procedures.py
+	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/narrow_training.py
 
 sweep: $(VENV)/.has-others $(VENV)/.has-bench

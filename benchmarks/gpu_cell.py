@@ -48,7 +48,8 @@ def main() -> int:
     if args.ready:
         args.ready.touch()
         sys.stdin.read()
-    run, result = new_run(device), benchmark.measure(rounds=21)
+    measure = benchmark.measure_queued if args.params == BANDWIDTH_SET else benchmark.measure
+    run, result = new_run(device), measure(rounds=21)
     assert run.copy_bandwidth is not None
     print(f"AdamW, {args.params}: torch {run.torch_version} on {run.hardware}")
     print(f"  {'a large copy':16}{'':13}{run.copy_bandwidth / 1e9:7.0f} GB/s")

@@ -4,7 +4,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,16 +11,15 @@ from torch import Tensor
 
 from optim_compile.adapters import core
 from optim_compile.lowerings.ir.table import Shape
-from optim_compile.lowerings.triton.layout import block_table, shape_table
 from optim_compile.lowerings.triton.library import DOUBLE_TAG
 from optim_compile.lowerings.triton.printer import Argument, Module
 from optim_compile.rules.scalars import unusual_places
 
 from .backend import ALL_STAGES, LAUNCH_RANGES, UPLOAD_RANGE, profiled
 from .cards import Binary, Card, is_captured
+from .triton_memory import WORD, Places
 
 NUMBER_DTYPES = torch.float32, torch.float64
-_WORD = 8
 
 Outputs = tuple[int, int, int]  # The last three of `printer.STEP_ARGUMENTS`.
 NO_OUTPUTS = 0, 0, 0
@@ -29,86 +27,6 @@ NO_OUTPUTS = 0, 0, 0
 
 def tagged_address(number: Tensor) -> int:
     return number.data_ptr() + DOUBLE_TAG * (number.dtype is torch.float64)
-
-
-class _Places:
-    """Lays out a module's memory on the card, in bytes. Each of its three parts is counted from zero.
-
-    The *changing* part holds the pointer tables and the hyperparameters, and the *fixed* part what depends on
-    the shapes alone. Only the kernels write the *working* part.
-    """
-
-    def __init__(
-        self, module: Module, tables: Sequence["array[int]"], shapes: Sequence[Sequence[Shape]]
-    ) -> None:
-        turns = len(shapes) // len(tables)
-        starts = list(accumulate((_WORD * len(table) for table in tables), initial=0))
-        self.changing = {Argument("table", kernel): starts[kernel // turns] for kernel in range(len(shapes))}
-        self.changing[Argument("numbers")] = self.table_bytes = starts[-1]
-        self.fixed: dict[Argument, int] = {}
-        self.working: dict[Argument, int] = {}
-        self.counts = defaultdict[Argument, int](int)
-        self._contents: dict[bytes, int] = {}
-        self._fixed_size = self.working_size = 0
-        self._reserve(Argument("totals"), turns)  # The last word says whether the step was skipped.
-        for kernel, (memory, own) in enumerate(zip(module.kernels, shapes)):
-            content, scratch = shape_table(own, memory.columns)
-            self.fixed[Argument("shapes", kernel)] = self._place(content)
-            self.counts[Argument("rows", kernel)] = len(own)
-            self._reserve(Argument("slots", kernel), memory.slots * len(own))
-            self._reserve(Argument("scratch", kernel), scratch)
-        for total in range(turns - 1):
-            self._reserve(Argument("terms", total), 0)
-            for kernel in range(total, len(shapes), turns):
-                grid = module.kernels[kernel].terms
-                count = grid.programs(shapes[kernel]) if grid else 0
-                self._reserve(Argument("own_terms", kernel), count)
-                self.counts[Argument("term_count", total)] += count
-        # For each launch: where the programs of each task end, and where its table of blocks lies.
-        self.ends = [
-            list(accumulate(grid.programs(shapes[kernel]) for kernel, grid in launch.grids))
-            for launch in module.launches
-        ]
-        self.blocks = [
-            [
-                self._place(block_table(grid.blocks, shapes[kernel])) if grid.blocks else 0
-                for kernel, grid in grids
-            ]
-            for grids in (launch.grids for launch in module.launches)
-        ]
-        self.fixed_bytes = b"".join(self._contents)
-
-    def _reserve(self, argument: Argument, words: int) -> None:
-        self.working[argument] = self.working_size
-        self.working_size += _WORD * words
-
-    def _place(self, content: bytes) -> int:
-        """Equal tables are kept once."""
-        content += bytes(-len(content) % _WORD)
-        if content not in self._contents:
-            self._contents[content] = self._fixed_size
-            self._fixed_size += len(content)
-        return self._contents[content]
-
-    def arguments(self, module: Module, number: int, changing: int, scalar_count: int) -> list[int]:
-        """Those of one launch. `changing` is the address of the first part, which the others follow."""
-        addresses = changing + self.table_bytes + _WORD * scalar_count
-        fixed = addresses + _WORD * scalar_count
-        working = fixed + len(self.fixed_bytes)
-
-        def value(argument: Argument) -> int:
-            if argument.role == "end":
-                return self.ends[number][argument.owner]
-            if argument.role == "blocks":
-                return fixed + self.blocks[number][argument.owner]
-            if argument.role == "addresses":
-                return addresses
-            for start, offsets in ((changing, self.changing), (fixed, self.fixed), (working, self.working)):
-                if argument in offsets:
-                    return start + offsets[argument]
-            return self.counts[argument]
-
-        return list(map(value, module.launches[number].arguments))
 
 
 class TritonLauncher:
@@ -123,7 +41,7 @@ class TritonLauncher:
         shapes: Sequence[Sequence[Shape]],
     ) -> None:
         self._module, self._binaries, self._card, self._tables = module, binaries, card, tables
-        self._places, self._rows = _Places(module, tables, shapes), len(shapes[0])
+        self._places, self._rows = Places(module, tables, shapes), len(shapes[0])
         self._total_count, self._device = len(shapes) // len(tables) - 1, card.device
         self._settled_for: tuple[int, int] | None = None  # This is a stream and a number of scalars.
         self._uploaded = b""
@@ -131,11 +49,11 @@ class TritonLauncher:
     def _settle(self, stream: int, scalar_count: int) -> None:
         """Takes new memory on the card, and binds each launch to it."""
         places, self._settled_for, self._uploaded = self._places, None, b""
-        changing_size = places.table_bytes + 2 * _WORD * scalar_count
+        changing_size = places.table_bytes + 2 * WORD * scalar_count
         uploaded_size = changing_size + len(places.fixed_bytes)
         memory = self._card.allocate(uploaded_size + places.working_size)
         self._changing, self._all_tables = memory[:changing_size], memory[:uploaded_size]
-        self._working, self._no_addresses = memory[uploaded_size:], bytes(_WORD * scalar_count)
+        self._working, self._no_addresses = memory[uploaded_size:], bytes(WORD * scalar_count)
         for view in ("slots", "skipped"):
             vars(self).pop(view, None)
         self._calls = defaultdict[int, list[Callable[..., object]]](list)  # They are kept by stage.
@@ -149,7 +67,7 @@ class TritonLauncher:
     def _words(self, argument: Argument, count: int, dtype: torch.dtype) -> Tensor:
         start = self._places.working[argument]
         with torch.inference_mode(False):
-            return self._working[start : start + _WORD * count].view(dtype)
+            return self._working[start : start + WORD * count].view(dtype)
 
     @cached_property
     def slots(self) -> Tensor:
@@ -172,6 +90,9 @@ class TritonLauncher:
                 continue
             if value.numel() != 1:
                 raise ValueError(f"a hyperparameter must be one number, not a tensor of {value.numel()}")
+            if type(value) is not Tensor and not core.has_plain_storage(value):  # It has no address to read.
+                numbers[place] = float(value.detach())
+                continue
             if value.device != self._device or value.dtype not in NUMBER_DTYPES or value.is_neg():
                 if value.is_cpu:
                     numbers[place] = float(value.detach())
@@ -199,7 +120,9 @@ class TritonLauncher:
         packed = (scalars, self._no_addresses) if is_packed else self._packed(scalars, keep)
         data, flag = b"".join([*self._tables, *packed]), 0
         if found_inf is not None:
-            if found_inf.dtype is not torch.float32 or found_inf.device != self._device:
+            if type(found_inf) is not Tensor:
+                found_inf = torch.full((), bool(found_inf), dtype=torch.float32, device=self._device)
+            elif found_inf.dtype is not torch.float32 or found_inf.device != self._device:
                 found_inf = found_inf.to(self._device, torch.float32)
             flag = tagged_address(found_inf)
         calls = self._calls[stage]

@@ -1,5 +1,6 @@
 """Steps on the emulated card, where Triton's compiled code and our host code for a GPU run against torch."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -8,8 +9,10 @@ import torch
 from emulated_card import ORDERS, emulated_card
 from emulator import GpuFault
 from support import (
+    GPU,
     Recipe,
     assert_same,
+    device_of,
     fullest_config,
     make_params,
     params_of,
@@ -17,6 +20,7 @@ from support import (
     with_decay_groups,
 )
 from torch.nn import Parameter
+from torch.testing._internal.two_tensor import TwoTensor
 from unruled import UNRULED
 
 import optim_compile as oc
@@ -41,7 +45,6 @@ CASES = [
     for order in ORDERS
 ]
 CLIPPED = {"max_grad_norm": 1.0, "skip_nonfinite": True}
-either_order = pytest.mark.parametrize("order", ORDERS)
 
 
 @pytest.mark.parametrize(("config", "order"), CASES)
@@ -54,7 +57,7 @@ def test_a_config_of_the_harness_passes(config, order):
         assert result.launches == counts.read(counts.SHIPPED)[config.name]["triton"]
 
 
-def awkward_params():
+def awkward_params(device="cpu"):
     """They have many blocks, tails, split folds, tiny matrices, no elements, or an address off the grid."""
     shapes = [
         (1100, 9),
@@ -68,9 +71,9 @@ def awkward_params():
         (3000,),
         (50, 44),
     ]
-    params = make_params(shapes)
+    params = make_params(shapes, device=device)
     for param in params[-2:]:
-        param.data = torch.cat([torch.zeros(1), param.data.flatten()])[1:].view(param.shape)
+        param.data = torch.cat([param.new_zeros(1), param.data.flatten()])[1:].view(param.shape)
     return params
 
 
@@ -97,7 +100,7 @@ def timm_lamb(params):
     return pytest.importorskip("timm.optim").Lamb(params)
 
 
-@either_order
+@pytest.mark.parametrize("order", [*ORDERS, GPU])
 @pytest.mark.parametrize(
     ("cls", "reference", "options", "expected"),
     [
@@ -110,15 +113,17 @@ def timm_lamb(params):
 )
 def test_two_groups_of_awkward_shapes_share_their_launches(cls, reference, options, expected, order):
     def params():  # Torch's Adafactor divides by the number of elements.
-        return [param for param in awkward_params() if param.numel() or cls is torch.optim.AdamW]
+        return [
+            param for param in awkward_params(device_of(order)) if param.numel() or cls is torch.optim.AdamW
+        ]
 
-    with emulated_card(order) as card:
+    with nullcontext() if order == "gpu" else emulated_card(order) as card:
         ours, recipe = pair(cls, reference, params, **options)
         for seed in range(4):
             launches = step_both(ours, recipe, seed)
             assert_same(ours, recipe.optimizer)
         assert (launches.kernels, launches.aten, launches.uploads) == (expected, [], 1)
-        assert len(card.gpu.log) == 4 * expected
+        assert card is None or len(card.gpu.log) == 4 * expected
     if options:
         recipe.check(ours)
 
@@ -287,3 +292,19 @@ def test_a_norm_has_the_same_bits_at_any_alignment(card):
     torch.testing.assert_close(*norms, rtol=0, atol=0)
     torch.testing.assert_close(norms[0][0], values.double().norm().float(), rtol=2e-7, atol=0)
     assert card.gpu.log
+
+
+@pytest.mark.parametrize(
+    "held",
+    [Parameter, torch.Tensor.half, torch.Tensor.double, lambda x: TwoTensor(x, x.clone())],
+    ids=["parameter", "float16", "float64", "subclass without storage"],
+)
+def test_any_tensor_can_hold_a_hyperparameter_or_the_flag(held, card):
+    ours, recipe = pair(torch.optim.SGD, torch.optim.SGD, arguments={"lr": 0.25})
+    for group in ours.param_groups:
+        group["lr"] = held(torch.tensor(0.25))
+    step_both(ours, recipe, 0)
+    ours.found_inf = held(torch.tensor(1.0))
+    ours.step()
+    assert_same(ours, recipe.optimizer)
+    assert len(card.gpu.log) == 2

@@ -296,7 +296,13 @@ def test_a_wrapper_that_counts_is_refused_and_undone(device):
     assert optimizer.param_groups[0]["count"] == 1
 
 
+class Subclass(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
 ALLOWED = {
+    "a subclass that clips": lambda device: oc.compile(Subclass(matrices(device)), max_grad_norm=1.0),
     "no rule": lambda device: without_a_rule(matrices(device)),
     "a wrapper": lambda device: oc.compile(Wrapper(matrices(device)), max_grad_norm=1.0, ema_decay=0.9),
     "a capturable fallback": lambda device: oc.compile(fallback(device, capturable=True), max_grad_norm=1.0),

@@ -7,9 +7,14 @@ import time
 
 import gpu
 import pytest
+import torch
 from gpu_budget import by_priority
 from gpu_cell import verdict
 
+from optim_compile.testing import count_launches
+from optim_compile.tools.measuring import timing
+from optim_compile.tools.measuring.algorithms import Algorithm
+from optim_compile.tools.measuring.benchmark import CellBenchmark
 from optim_compile.tools.measuring.cells import Cell
 from optim_compile.tools.measuring.results import CellResult
 
@@ -98,3 +103,19 @@ def test_a_hang_or_a_crash_fails_the_run_and_is_named(body, failure, tmp_path, c
 def test_a_target_is_met_only_by_what_was_measured(params, seconds, ending):
     is_met, text = verdict(CellResult(Cell("AdamW", params), seconds, bytes_moved=100), copy_bandwidth=100)
     assert text.endswith(ending) and is_met == (ending == ": met")
+
+
+def test_queued_steps_are_timed_together(monkeypatch):
+    cell = Cell("AdamW", "rl", threads=torch.get_num_threads())
+    benchmark = CellBenchmark(Algorithm.named("AdamW", {}), cell, ["compile"], torch.device("cpu"))
+    launches = []
+
+    def one_second(call, device):
+        with count_launches() as counted:
+            call()
+        launches.append(counted.kernels)
+        return 1.0
+
+    monkeypatch.setattr(timing, "seconds_of", one_second)
+    assert benchmark.measure_queued(rounds=2).seconds == {"compile": 1 / timing.QUEUED_CALLS}
+    assert launches == [timing.QUEUED_CALLS] * 2

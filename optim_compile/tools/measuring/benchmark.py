@@ -12,12 +12,12 @@ from optim_compile.errors import KernelUnavailable, first_line
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.traced_stepper import TracedStepper
 
-from ..harness.trial import innermost_steppers, recording_fallbacks
+from ..harness.trial import Trial, innermost_steppers, recording_fallbacks
 from .algorithms import Algorithm
 from .cells import FLOOR, KERNEL_PATHS, PATHS, Cell
 from .floor import copy_bandwidth, floor_of, traffic_of
 from .results import CellResult, Run
-from .timing import BLOCK_SECONDS, Timer, block_timer, interleaved_medians, seconds_of
+from .timing import BLOCK_SECONDS, Timer, block_timer, interleaved_medians, queued_timer, seconds_of
 from .workloads import ChangingWorkload, workload_of
 
 _WARM_STEPS, _WARM_STEPS_IF_TRACED = 3, 12  # Work at every tenth step needs a trace of its own.
@@ -52,7 +52,7 @@ class CellBenchmark:
     def __init__(
         self, algorithm: Algorithm, cell: Cell, paths: Collection[str], device: torch.device
     ) -> None:
-        self._algorithm, self._timers = algorithm, dict[str, Timer]()
+        self._algorithm, self._timers, self._trials = algorithm, dict[str, Timer](), dict[str, Trial]()
         self._result = result = CellResult(
             cell, library=algorithm.library, inapplicable=algorithm.why_inapplicable(cell)
         )
@@ -103,7 +103,7 @@ class CellBenchmark:
                 self._result.failures[path] = "it ran no kernel"
                 return None
             self._note(f"{self._result.label(path)} runs as written, since kernels would be slower")
-        self._timers[path] = timer
+        self._timers[path], self._trials[path] = timer, trial
         return trial.optimizer
 
     def _add_floor(self, optimizer: Optimizer) -> None:
@@ -122,4 +122,12 @@ class CellBenchmark:
 
     def measure(self, rounds: int) -> CellResult:
         self._result.seconds = interleaved_medians(self._timers, rounds)
+        return self._result
+
+    def measure_queued(self, rounds: int) -> CellResult:
+        """The host does not wait for the card between steps, as in training."""
+        timers = {
+            path: queued_timer(partial(trial.train, 1), trial.device) for path, trial in self._trials.items()
+        }
+        self._result.seconds = interleaved_medians(timers, rounds)
         return self._result

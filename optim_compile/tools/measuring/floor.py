@@ -78,6 +78,7 @@ def floor_of(traffic: Traffic, device: torch.device) -> Callable[[], object]:
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written in a second by one large copy."""
+    """Bytes read and written in a second by large copies that are queued back to back."""
     source, target = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
-    return 2 * _COPIED_BYTES / timing.medians({"copy": lambda: target.copy_(source)}, device, 3)["copy"]
+    timer = timing.queued_timer(lambda: target.copy_(source), device)
+    return 2 * _COPIED_BYTES / timing.interleaved_medians({"copy": timer}, 3)["copy"]

@@ -10,6 +10,7 @@ import torch
 from ..harness.trial import Step, Trial
 
 BLOCK_SECONDS = 0.01
+QUEUED_CALLS = 20
 
 Timer = Callable[[], list[float]]  # Takes one turn, and returns its samples in seconds.
 
@@ -43,6 +44,11 @@ def block_timer(sample: Callable[[], float], block_seconds: float) -> Timer:
         return samples
 
     return turn
+
+
+def queued_timer(call: Step, device: torch.device) -> Timer:
+    """A turn makes many calls back to back, and gives their mean."""
+    return lambda: [seconds_of(lambda: [call() for _ in range(QUEUED_CALLS)], device) / QUEUED_CALLS]
 
 
 def interleaved_medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
