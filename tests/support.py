@@ -33,6 +33,7 @@ NAMES = [
     "Adadelta",
     "ASGD",
 ]
+SUPPORTED_CONFIGS = [config for config in CONFIGS if config.is_supported()]
 RULE_CONFIGS = [config for config in CONFIGS if config.cls.__name__ in NAMES and config.stock]
 SHAPES = [(5, 3), (7,), (2, 3, 4)]
 
@@ -60,7 +61,8 @@ def stateful(name):
 
 def fullest_config(name):
     """The class's config with the most options."""
-    return max((c for c in CONFIGS if c.cls.__name__ == name), key=lambda config: len(config.options))
+    own = (config for config in SUPPORTED_CONFIGS if config.cls.__name__ == name)
+    return max(own, key=lambda config: len(config.options))
 
 
 def takes(name, option):

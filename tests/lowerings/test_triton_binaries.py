@@ -7,7 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from support import every_optimizer, fullest_config, make_params, set_grads, with_decay_groups
+from support import (
+    SUPPORTED_CONFIGS,
+    every_optimizer,
+    fullest_config,
+    make_params,
+    set_grads,
+    with_decay_groups,
+)
 from triton.backends.compiler import GPUTarget
 from unruled import UNRULED
 
@@ -18,7 +25,6 @@ from optim_compile.lowerings.triton.layout import FINISH_OUTPUTS, FOLD_LANES, Co
 from optim_compile.runtime import cards, triton_backend
 from optim_compile.runtime.interpreter import Interpreter
 from optim_compile.tools.harness.checks import compiled_trial
-from optim_compile.tools.harness.configs import CONFIGS
 
 TARGETS = {
     **{f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)},
@@ -129,7 +135,7 @@ def test_kernels_that_reduce_are_lean(name, target, tmp_path):
 
 @pytest.mark.slow
 @every_target
-@pytest.mark.parametrize("config", [*CONFIGS, *UNRULED], ids=lambda config: config.name)
+@pytest.mark.parametrize("config", [*SUPPORTED_CONFIGS, *UNRULED], ids=lambda config: config.name)
 def test_every_kernel_builds(config, target):
     trial = compiled_trial(lambda params: config.cls(params, **config.arguments()), config.problem, "triton")
     assert binaries(target, lambda: trial.train(3))

@@ -10,6 +10,7 @@ from emulated_card import ORDERS, emulated_card
 from emulator import GpuFault
 from support import (
     GPU,
+    SUPPORTED_CONFIGS,
     Recipe,
     assert_same,
     device_of,
@@ -28,7 +29,6 @@ from optim_compile.lowerings.triton import printer, tasks
 from optim_compile.runtime import cards, kernels
 from optim_compile.tools.harness import counts
 from optim_compile.tools.harness.checks import ConfigCheck
-from optim_compile.tools.harness.configs import CONFIGS
 from optim_compile.tools.harness.launches import count_launches
 
 # Between them these have each kind of kernel. The tests below add clipping, Lamb and Adafactor.
@@ -41,7 +41,7 @@ CASES = [
         id=f"{config.name}-{order}",
         marks=() if (config.name, order) in QUICK_CASES else pytest.mark.slow,
     )
-    for config in (*CONFIGS, *UNRULED)
+    for config in (*SUPPORTED_CONFIGS, *UNRULED)
     for order in ORDERS
 ]
 CLIPPED = {"max_grad_norm": 1.0, "skip_nonfinite": True}
