@@ -8,6 +8,7 @@ from .errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
     from .frontend.ema import ema_state_dict, ema_weights
+    from .frontend.in_backward.handle import step_in_backward
     from .frontend.installing import install, uninstall
     from .frontend.optimizer import set_options
     from .optimizers import (
@@ -70,6 +71,7 @@ __all__ = [
     "restore_compiled",
     "set_options",
     "squared_norm",
+    "step_in_backward",
     "uninstall",
     "where",
 ]
@@ -80,6 +82,7 @@ _MODULES = {
     **dict.fromkeys(("install", "uninstall"), "frontend.installing"),
     "explain": "tools.explaining.run",
     "set_options": "frontend.optimizer",
+    "step_in_backward": "frontend.in_backward.handle",
     **dict.fromkeys(("ema_state_dict", "ema_weights"), "frontend.ema"),
     **dict.fromkeys(("Buffer", "Counter", "Rule"), "rules.rule"),
     **dict.fromkeys(("at_least", "at_most", "mean_square", "squared_norm", "where"), "rules.ops"),

@@ -28,7 +28,7 @@ _SAVED_OPTIONS = "_step_options"  # This is their key in a pickle.
 
 def _step_alone(is_compiled: bool) -> Callable[..., Any]:
     """Hooks see the arguments of `step`, so `is_compiled` cannot be one."""
-    return lambda self, *a, **k: self._stepper.step(self, is_compiled, *a, **k)
+    return lambda self, *a, **k: (self._stepper.in_backward or self._stepper).step(self, is_compiled, *a, **k)
 
 
 _STEP_ALONE = {is_compiled: _step_alone(is_compiled) for is_compiled in (False, True)}
@@ -59,7 +59,7 @@ def _step(self: "SteppedOptimizer", *args: Any, **kwargs: Any) -> Any:
         return _step_outside_graph(self, args, kwargs, False)
     if not args and not kwargs and is_whole_function():
         return torch.ops.optim_compile.step(self._stepper.handle)
-    if not has_rule or self._stepper.outer_step is not None:
+    if not has_rule or self._stepper.outer_step is not None or self._stepper.in_backward is not None:
         return _step_outside_graph(self, args, kwargs, True)
     if self._stepper.runs_hooks and core.has_step_hooks(self):
         return _step_in_graph_with_hooks(self, *args, **kwargs)
@@ -146,6 +146,8 @@ class SteppedOptimizer(Optimizer):
                 f"{stepper.name} never calls `super().step()`, which is what applies the options"
             )
         stepper.check_options(self, options)
+        if in_backward := getattr(vars(self).get("_stepper"), "in_backward", None):
+            in_backward.check_options(options)
         checkpoints.refuse_cast_state(self, options, before)
 
     def _apply_options(self, options: StepOptions, before: StepOptions) -> None:
@@ -219,8 +221,8 @@ class SteppedOptimizer(Optimizer):
                 return self._stepper.outer_step(partial(step, self, *args, **kwargs))
             if has_hooks:
                 return _STEP_WITH_HOOKS[is_compiled](self, *args, **kwargs)
-            if args or kwargs:
-                return self._stepper.step(self, is_compiled, *args, **kwargs)
+            if args or kwargs or self._stepper.in_backward is not None:
+                return _STEP_ALONE[is_compiled](self, *args, **kwargs)
             return self._stepper.step(self, is_compiled)
         except BaseException:
             # GradScaler would leave these behind, and square the scale at the next step.

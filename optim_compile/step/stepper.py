@@ -73,6 +73,7 @@ class Stepper:
         # A wrapper such as SAM sets these: what runs each step for it, and whether its averages are here.
         self.outer_step: Callable[[Callable[[], Any]], Any] | None = None
         self.keeps_outer_averages = False
+        self.in_backward: Any = None  # It takes over the step while `step_in_backward` is on.
 
     def __reduce__(self) -> tuple[object, ...]:
         """Some classes save all their attributes, but each copy makes its own stepper."""
@@ -82,7 +83,7 @@ class Stepper:
         """Continues the work of the optimizer's last stepper, which then is not used again."""
         self.team, self.shows_average = earlier.team, earlier.shows_average
         self.has_blank_averages = earlier.has_blank_averages
-        self.empty_states = earlier.empty_states
+        self.empty_states, self.in_backward = earlier.empty_states, earlier.in_backward
         self.outer_step, self.keeps_outer_averages = earlier.outer_step, earlier.keeps_outer_averages
         self.configure(earlier.options)
         earlier.hand_over(self)

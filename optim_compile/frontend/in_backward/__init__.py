@@ -1,0 +1,1 @@
+"""The step during the backward pass, a bucket of gradients at a time."""
