@@ -64,7 +64,9 @@ bench: $(VENV)/.has-test $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/whole_update.py
 	$(BIN)/python benchmarks/procedures.py
 	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/fewer_bytes.py --plot docs/fewer-bytes.svg
 	$(BIN)/python benchmarks/narrow_training.py
+	$(BIN)/python benchmarks/narrow_training.py distilgpt2
 
 sweep: $(VENV)/.has-others $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sweep.py

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .frontend.in_backward.handle import step_in_backward
     from .frontend.installing import install, uninstall
     from .frontend.optimizer import set_options
+    from .frontend.weights import master_state_dict
     from .optimizers import (
         ASGD,
         LBFGS,
@@ -67,6 +68,7 @@ __all__ = [
     "ema_weights",
     "explain",
     "install",
+    "master_state_dict",
     "mean_square",
     "restore_compiled",
     "set_options",
@@ -82,6 +84,7 @@ _MODULES = {
     **dict.fromkeys(("install", "uninstall"), "frontend.installing"),
     "explain": "tools.explaining.run",
     "set_options": "frontend.optimizer",
+    "master_state_dict": "frontend.weights",
     "step_in_backward": "frontend.in_backward.handle",
     **dict.fromkeys(("ema_state_dict", "ema_weights"), "frontend.ema"),
     **dict.fromkeys(("Buffer", "Counter", "Rule"), "rules.rule"),

@@ -256,9 +256,9 @@ NOISE = (
     + f"  return x ^ (x >> {rounding.LAST_SHIFT});\n"
     + """\
 }
-static inline float round_by(float x, unsigned noise) {
+template <int DROPPED> static inline float round_by(float x, unsigned noise) {
   const unsigned bits = x != x ? 0x7fc00000u : __builtin_bit_cast(unsigned, x) + noise;
-  return __builtin_bit_cast(float, bits & 0xffff0000u);
+  return __builtin_bit_cast(float, bits & (~0u << DROPPED));
 }
 """
 )

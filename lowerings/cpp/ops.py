@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..ir import rounding, table
+from ..ir import packing, rounding, table
 from ..ir.program import LoweringError, Program, Value
 from . import maths
 
@@ -17,6 +17,9 @@ TYPES = {
     torch.float64: "double",
     torch.bfloat16: "bf16",
     torch.float16: "f16",
+    torch.int16: "short",
+    torch.int8: "Signed",
+    torch.uint8: "Unsigned",
 }
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/",
@@ -64,9 +67,14 @@ _OPS = {
     "round_to_bfloat16": "round_to_bfloat16(with_plain_nan({0}))",
     "round_to_float16": "round_to_float16({0})",
     "noise_key": f"mixed((unsigned)(i64){{0}} + {{1}} * {rounding.STREAM_STRIDE}u)",
-    "noise": "mixed((unsigned)at + (unsigned)i + {0})",
-    "round_by_low_bits": "round_by({0}, {1} & 0xffffu)",
-    "round_by_high_bits": "round_by({0}, {1} >> 16)",
+    "noise": "mixed(place + {0})",
+    "round_by_low_bits": "round_by<16>({0}, {1} & 0xffffu)",
+    "round_by_high_bits": "round_by<16>({0}, {1} >> 16)",
+    "even_noise": f"{{0}} + place * {rounding.GOLDEN_STEP}u",
+    "round_to_level": f"round_by<{packing.DROPPED_BITS}>({{0}}, {{1}} >> {32 - packing.DROPPED_BITS})",
+    "with_remainder": "with_remainder({0}, {1})",
+    "upper_half": "upper_half({0})",
+    "bits": "__builtin_bit_cast(unsigned, {0})",
     "to_dtype": "({type}){0}",
 }
 
@@ -102,6 +110,8 @@ def assignments(program: Program, values: Iterable[Value], read: Callable[[Value
             expression = f"pick({program.names[value.args[0]]}, ({ctype})1, ({ctype})0)"
         elif value.op == "round_to_bfloat16" and _has_only_plain_nans(program, value):
             expression = f"round_to_bfloat16({program.names[value.args[0]]})"  # twice as fast
+        elif value.op == "where" and value.domain and not value.args[0].domain:  # It leaves the loop.
+            expression = "{} ? {} : {}".format(*(program.names[arg] for arg in value.args))
         elif has_vector_form(value):
             expression = f"vector_{value.op}({', '.join(program.names[arg] for arg in value.args)})"
         elif value.op in _OPS:

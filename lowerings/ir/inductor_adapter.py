@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .program import ACROSS, DOWN, STACK, LoweringError, Value
 from .recorder import Recorder
-from .rounding import round_stochastically
+from .rounding import round_stochastically, round_to_level
 
 
 @contextmanager
@@ -78,6 +78,10 @@ _RECORDED_AS_IS = (
 )
 _IDENTITIES = (torch.ops.aten.alias_copy, torch.ops.aten.detach_copy, torch.ops.aten.lift_fresh_copy)
 _REDUCTIONS = {torch.ops.aten.sum.dim_IntList: "sum", torch.ops.aten.amax.default: "max"}
+_ROUNDINGS: dict[object, Callable[..., Value]] = {
+    round_stochastically: Recorder.record_stochastic_rounding,
+    round_to_level: Recorder.record_rounding_to_level,
+}
 
 
 def _lower_reduction(node: Any, known: dict[torch.fx.Node, Value], recorder: Recorder) -> Value:
@@ -95,10 +99,10 @@ def _lower_node(node: Any, known: dict[torch.fx.Node, Value], recorder: Recorder
     target = node.target
     if target in _REDUCTIONS:
         return _lower_reduction(node, known, recorder)
-    if target is round_stochastically:
-        x, counter, stream = node.args
+    if target in _ROUNDINGS:
+        x, counter, *stream = node.args
         axes = sum(axis for axis, size in zip((STACK, DOWN, ACROSS), x.meta["val"].shape) if size > 1)
-        return recorder.record_stochastic_rounding(known[x], known[counter], stream, axes)
+        return _ROUNDINGS[target](recorder, axes, known[x], known[counter], *stream)
     packet = getattr(target, "overloadpacket", None)
     if packet in _IDENTITIES:
         return known[node.all_input_nodes[0]]

@@ -9,6 +9,8 @@ from functools import cached_property
 
 import torch
 
+from .packing import REMAINDER_DTYPE
+
 
 class LoweringError(Exception):
     """The function uses something that a kernel cannot express."""
@@ -39,6 +41,8 @@ class Kind(Enum):
     ENTRIES = "entries"  # a sparse gradient: the kernel visits only the rows that it names
     ROWS = "rows"  # a value for each row of each matrix
     COLUMNS = "columns"
+    SCALES = "scales"  # a value for each block of its owner's codes; see `packing`
+    REST = "rest"  # for each element of its owner, the remainder or a float32 copy
     COUNTER = "counter"  # one value for each parameter, which the kernel may advance
     SCALAR = "scalar"  # a hyperparameter
 
@@ -46,6 +50,7 @@ class Kind(Enum):
 _DOMAINS = {
     Kind.ELEMENTS: Domain.ELEMENT,
     Kind.ENTRIES: Domain.ELEMENT,
+    Kind.REST: Domain.ELEMENT,
     Kind.ROWS: Domain.ROW,
     Kind.COLUMNS: Domain.COLUMN,
 }
@@ -57,6 +62,7 @@ class Input:
     name: str
     kind: Kind
     dtype: torch.dtype = torch.float64  # as stored
+    owner: int | None = None  # the position of the input that it is a part of
 
     @property
     def domain(self) -> Domain:
@@ -64,6 +70,8 @@ class Input:
 
     @property
     def compute_dtype(self) -> torch.dtype:
+        if self.dtype == REMAINDER_DTYPE:
+            return torch.uint32
         return torch.float32 if self.domain and self.dtype != torch.float64 else torch.float64
 
 
@@ -96,6 +104,11 @@ class Program:
 
     def positions(self, *kinds: Kind) -> list[int]:
         return [position for position, item in enumerate(self.inputs) if item.kind in kinds]
+
+    @cached_property
+    def scales(self) -> dict[int, int]:
+        """For the position of each input that is stored as codes, that of its scales."""
+        return {int(self.inputs[position].owner or 0): position for position in self.positions(Kind.SCALES)}
 
     def stores_in(self, domain: Domain) -> dict[int, Value]:
         return {position: v for position, v in self.stores.items() if self.inputs[position].domain is domain}

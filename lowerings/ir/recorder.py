@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .program import Domain, Input, LoweringError, Value
+from .rounding import LEVEL_STREAM
 
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 _DTYPES = (torch.bool, torch.int64, torch.uint32, torch.float32, torch.float64)
@@ -62,11 +63,28 @@ class Recorder:
             x = self.mul(x, self.to_dtype(self.record("extent", (), torch.float64, repeated), x.dtype))
         return self.to_dtype(x, dtype)
 
-    def record_stochastic_rounding(self, x: Value, counter: Value, stream: int, axes: int) -> Value:
-        """Two streams share the 32 bits of one hash."""
-        key = self.record("noise_key", (counter, self.constant(stream // 2, torch.uint32)), torch.uint32)
-        noise = self.record("noise", (key,), torch.uint32, axes=axes)
+    def _noise_key(self, counter: Value, stream: int) -> Value:
+        return self.record("noise_key", (counter, self.constant(stream // 2, torch.uint32)), torch.uint32)
+
+    def record_stochastic_rounding(self, axes: int, x: Value, counter: Value, stream: int) -> Value:
+        noise = self.record("noise", (self._noise_key(counter, stream),), torch.uint32, axes=axes)
         return self.record("round_by_high_bits" if stream % 2 else "round_by_low_bits", (x, noise), x.dtype)
+
+    def record_rounding_to_level(self, axes: int, x: Value, counter: Value) -> Value:
+        noise = self.record("even_noise", (self._noise_key(counter, LEVEL_STREAM),), torch.uint32, axes=axes)
+        return self.record("round_to_level", (x, noise), x.dtype)
+
+    def record_join(self, narrow: Value, rest: Value) -> Value:
+        """As `packing.joined`."""
+        if rest.dtype == torch.uint32:
+            return self.record("with_remainder", (narrow, rest), torch.float32)
+        return self.where(self.eq(self.to_dtype(rest, self._stored_dtypes[narrow]), narrow), rest, narrow)
+
+    def record_split(self, whole: Value, rest: Value) -> tuple[Value, Value]:
+        """As `packing.split`. `rest` is the value that the second result replaces."""
+        if rest.dtype != torch.uint32:
+            return whole, whole
+        return self.record("upper_half", (whole,), torch.float32), self.record("bits", (whole,), torch.uint32)
 
     def placeholder(self, value: Value) -> Value:
         return value

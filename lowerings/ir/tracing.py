@@ -43,12 +43,13 @@ Update = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 @inductor_adapter.outside_user_modes()
 def lower_update(update: Update, inputs: Sequence[Input], reads_names: bool = True) -> Program:
-    """`update` takes a tensor for each input. It returns what each holds afterwards, then any results.
-
-    With `reads_names`, values are named after the variables of its code.
+    """`update` takes a tensor for each input that has no owner, unpacked. It returns what each holds
+    afterwards, then any results. With `reads_names`, values are named after the variables of its code.
     """
     examples = [
-        torch.ones(item.domain.traced_shape, dtype=item.compute_dtype, device="cpu") for item in inputs
+        torch.ones(item.domain.traced_shape, dtype=item.compute_dtype, device="cpu")
+        for item in inputs
+        if item.owner is None
     ]
 
     def on_copies(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -62,9 +63,19 @@ def lower_update(update: Update, inputs: Sequence[Input], reads_names: bool = Tr
         raise LoweringError(f"it cannot be traced: {str(error).partition(chr(10))[0]}") from error
     recorder = Recorder()
     loads = [recorder.record_load(item, position) for position, item in enumerate(inputs)]
-    outputs = inductor_adapter.lower(module, loads, recorder)
-    stores = {position: new for position, (old, new) in enumerate(zip(loads, outputs)) if new is not old}
-    program = Program(tuple(inputs), recorder.values, stores, tuple(outputs[len(inputs) :]), recorder.labels)
+    arguments = {position: loads[position] for position, item in enumerate(inputs) if item.owner is None}
+    rests = {position: item for position, item in enumerate(inputs) if item.kind is Kind.REST}
+    for position, item in rests.items():
+        assert item.owner is not None
+        arguments[item.owner] = recorder.record_join(loads[item.owner], loads[position])
+    outputs = inductor_adapter.lower(module, list(arguments.values()), recorder)
+    stores = {position: new for (position, old), new in zip(arguments.items(), outputs) if new is not old}
+    for position, item in rests.items():
+        if item.owner in stores:
+            stores[item.owner], stores[position] = recorder.record_split(stores[item.owner], loads[position])
+    program = Program(
+        tuple(inputs), recorder.values, stores, tuple(outputs[len(arguments) :]), recorder.labels
+    )
     _check(program)
     return program
 
@@ -78,3 +89,5 @@ def _check(program: Program) -> None:
         raise LoweringError("a total has more than one element")
     if program.is_sparse and (program.uses_axes or any(value.op == "extent" for value in program.live)):
         raise LoweringError("it takes a mean, or reduces along a dimension, and its gradient is sparse")
+    if program.scales and (program.uses_axes or program.is_sparse):
+        raise LoweringError("it reduces along a dimension, and its 8-bit state lies in blocks across those")

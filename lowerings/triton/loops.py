@@ -81,9 +81,10 @@ class LoopPrinter:
         """A task that computes the loop's values."""
         operands, loop = self._operands, self._loop
         maths, reads = self._scalars.maths(loop.invariants)
+        scales = [place for codes, place in self._program.scales.items() if codes in loop.operands]
         geometry = GEOMETRY if self._program.uses_axes or self._program.is_sparse else []
         task = self._task(
-            name, blocks, [*geometry, *maths, *operands.addresses(loop.operands), *lines], writes
+            name, blocks, [*geometry, *maths, *operands.addresses([*loop.operands, *scales]), *lines], writes
         )
         task.reads = task.reads | reads | operands.inputs(loop.reads) | operands.own(map(Area, loop.borrowed))
         return task
@@ -109,7 +110,10 @@ class LoopPrinter:
         def load(position: int) -> str:
             if self._program.inputs[position].kind is Kind.ENTRIES:
                 return "gathered"
-            return operands.load(position, self._pointer(position, is_aligned), _INSIDE)
+            pointer = self._pointer(position, is_aligned)
+            if position in self._program.scales:
+                return operands.on_codes("load_codes", position, pointer, "offsets, inside")
+            return operands.load(position, pointer, _INSIDE)
 
         def borrow(value: Value) -> str:
             place = f"{operands.area(Area(value))} + ({_index_in(value.domain, loop.domain, divide)})"
@@ -159,6 +163,14 @@ class LoopPrinter:
             ]
         return lines
 
+    def _store(self, position: int, is_aligned: bool, tile: int) -> str:
+        pointer = self._pointer(position, is_aligned)
+        if position not in self._program.scales:
+            return self._operands.store(position, pointer, _INSIDE)
+        value, done = self._names[self._program.stores[position]], f"tile * {tile}"
+        arguments = f"{value}, start + {done}, count - {done}, inside"
+        return self._operands.on_codes("store_codes", position, pointer, arguments, tile)
+
     def _vector_tile(self) -> tuple[int, int]:
         """Its points, and how many adjacent ones are accessed at once.
 
@@ -189,7 +201,7 @@ class LoopPrinter:
             "points = start + steps",
             *(self._gather(tile) if self._program.is_sparse else self._offsets(_ADJACENT_POINTS)),
             *self._values(_ADJACENT_POINTS, is_aligned),
-            *(operands.store(p, self._pointer(p, is_aligned), _INSIDE) for p in loop.stores),
+            *(self._store(position, is_aligned, tile) for position in loop.stores),
             *(f"tl.store({operands.area(Area(v))} + points, {name}{_INSIDE})" for v, name in kept.items()),
             *self._accumulate(loop.totals, turns[0]),
             *(f"{', '.join(own)} = {', '.join(own[1:])}, {own[0]}" for own in sets.values() if own[1:]),

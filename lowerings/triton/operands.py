@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..ir import table
+from ..ir import packing, rounding, table
 from ..ir.program import Domain, Value
 from ..ir.stages import Loop, Schedule
 from .layout import BLOCK_POINTS, FIRST_EXTRA_COLUMN, REDUCING_BLOCK_POINTS, Column, Count
@@ -102,9 +102,21 @@ class Operands:
         )
 
     def store(self, position: int, pointer: str, mask: str) -> str:
-        dtype, name = self.program.inputs[position].dtype, self.names[self.program.stores[position]]
-        stored = f"to_bfloat16({name})" if dtype == torch.bfloat16 else cast(name, dtype)
+        dtype, value = self.program.inputs[position].dtype, self.program.stores[position]
+        if dtype != torch.bfloat16:
+            stored = cast(self.names[value], dtype)
+        elif value.op in rounding.EXACT_IN_BFLOAT16:
+            stored = f"({self.names[value]}.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)"
+        else:
+            stored = f"to_bfloat16({self.names[value]})"
         return f"tl.store({pointer}, {stored}{mask})"
+
+    def on_codes(self, function: str, position: int, pointer: str, arguments: str, *last: int) -> str:
+        """A call of a function of `packing.SOURCE`."""
+        scales, top = self.program.scales[position], packing.TOP_CODES[self.program.inputs[position].dtype]
+        return (
+            f"{function}({pointer}, {self.pointer(scales)}, {arguments}, {', '.join(map(str, (top, *last)))})"
+        )
 
     # A task names what it reads and writes by these keys.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..ir import rounding, table
+from ..ir import packing, rounding, table
 from ..ir.program import LoweringError, Program, Value
 
 TYPES = {
@@ -15,6 +15,9 @@ TYPES = {
     torch.float32: "tl.float32",
     torch.float64: "tl.float64",
     torch.float16: "tl.float16",
+    torch.int16: "tl.int16",
+    torch.int8: "tl.uint8",  # Codes are read by their bits.
+    torch.uint8: "tl.uint8",
     torch.bfloat16: "tl.uint16",  # converted by its bits: the interpreter would truncate
 }
 _INFIX = {
@@ -57,8 +60,13 @@ _OPS = {
     "logical_not": "{0} == 0",
     "noise_key": f"mixed({{0}}.to(tl.int64).to(tl.uint32) + {{1}} * {rounding.STREAM_STRIDE})",
     "noise": "mixed(offsets.to(tl.uint32) + {0})",
-    "round_by_low_bits": "round_by({0}, {1} & 0xFFFF)",
-    "round_by_high_bits": "round_by({0}, {1} >> 16)",
+    "round_by_low_bits": "round_by({0}, {1} & 0xFFFF, 16)",
+    "round_by_high_bits": "round_by({0}, {1} >> 16, 16)",
+    "even_noise": f"{{0}} + offsets.to(tl.uint32) * {rounding.GOLDEN_STEP}",
+    "round_to_level": f"round_by({{0}}, {{1}} >> {32 - packing.DROPPED_BITS}, {packing.DROPPED_BITS})",
+    "with_remainder": "with_remainder({0}, {1})",
+    "upper_half": "round_by({0}, 0x8000, 16)",
+    "bits": "{0}.to(tl.uint32, bitcast=True)",
 }
 _ONE_OVER = "tl.div_rn(tl.full([], 1, tl.float32), {})"
 # In float32 the plain division and root are approximations.
@@ -125,9 +133,9 @@ def mixed(x):
 
 
 @jit
-def round_by(x, noise):
-    bits = ((x.to(tl.uint32, bitcast=True) + noise) >> 16) << 16
-    return tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
+def round_by(x, noise, dropped: tl.constexpr):
+    bits = ((x.to(tl.uint32, bitcast=True) + noise) >> dropped) << dropped
+    return tl.where(x != x, 0x7FC00000, bits).to(tl.float32, bitcast=True)
 '''
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..ir.program import Kind
 from ..ir.stages import Schedule
+from . import packing
 from .layout import Column, Grid
 from .library import HELPERS
 from .loops import LoopPrinter
@@ -163,5 +164,5 @@ def generate(parts: Sequence[Sequence[Schedule]], links: Links | None = None) ->
         tasks.append(step.advance_clocks(len(kernels[0].program.positions(Kind.SCALAR))))
     printed = [_launch(number, launch) for number, launch in enumerate(launches_of(tasks, in_stages))]
     memory = [_memory_of(operands, operands.number % turns < turns - 1) for operands in kernels]
-    source = LIBRARY + HELPERS + "".join(text for text, _ in printed)
+    source = LIBRARY + HELPERS + packing.SOURCE + "".join(text for text, _ in printed)
     return Module(source, [launch for _, launch in printed], memory)

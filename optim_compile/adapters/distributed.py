@@ -1,5 +1,6 @@
 """Private APIs of DTensor, FSDP and ZeRO. None of those is imported unless the user has done so."""
 
+import inspect
 import math
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,15 @@ def with_shard(like: Any, shard: Tensor) -> Tensor:
     return type(like).from_local(
         shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
+
+
+def like_shard(like: Tensor, shard: Tensor) -> Tensor:
+    """`shard` itself, unless `like` is a DTensor. Unlike `with_shard`, it leaves it on its device."""
+    if not is_dtensor(like):
+        return shard
+    result = torch.empty_like(like, dtype=shard.dtype)
+    local(result).copy_(shard)
+    return result
 
 
 def sharded_like(like: Any, tensor: Tensor) -> Tensor:
@@ -136,6 +146,14 @@ def zero_is_imported() -> bool:
 def is_zero(thing: object) -> bool:
     module = sys.modules.get(_ZERO_MODULE)
     return module is not None and isinstance(thing, module.ZeroRedundancyOptimizer)
+
+
+def zero_under_construction() -> Any:
+    """The ZeroRedundancyOptimizer that is making its inner optimizer in this thread, or None."""
+    frame = inspect.currentframe() if zero_is_imported() else None
+    while frame is not None and frame.f_code.co_name != "_init_local_optimizer":
+        frame = frame.f_back
+    return owner if frame is not None and is_zero(owner := frame.f_locals.get("self")) else None
 
 
 def inside_zero(optimizer: Any) -> Any:

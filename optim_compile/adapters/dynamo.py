@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, GradSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch._dynamo.variables.builder import VariableBuilder
@@ -141,6 +143,23 @@ class Trace:
 
         install_guard(found.make_guard(add))
         return expected
+
+    def untie_gradients(self) -> None:
+        """Lets the finished graph take new gradients for parameters that it found as keys of a dictionary.
+
+        Dynamo ties a graph to the identity of such a key, and of its attributes unless it knows them for
+        gradients. So a function that has read `optimizer.state` would compile again at every step.
+        """
+        guards, sizes = self._output.guards, self._output.input_source_to_sizes_strides
+        earlier = list(guards)
+        guards.inner.clear()
+        for guard in earlier:
+            source: Any = guard.originating_source
+            is_gradient = type(source) is AttrSource and source.member == "grad" and source.is_dict_key()
+            if is_gradient and guard.create_fn_name() == "TENSOR_MATCH" and source in sizes:
+                guard = replace(guard, originating_source=GradSource(source.base), _hash=None)
+                sizes[guard.originating_source] = sizes[source]
+            guards.inner.add(guard)
 
     def at_end(self, finalize: Callable[[GraphModule], None]) -> None:
         """Calls it with the finished graph, before a back end gets that."""

@@ -4,8 +4,12 @@ It holds nothing about any optimizer. A `PointerTable` describes its columns to 
 rows are not as described. `runtime/checks.py` has the same functions in Python.
 """
 
+from optim_compile.lowerings.ir.packing import BLOCK
+
 # Other libraries' functions arrive as pointers, so that it needs no header and links against nothing.
-SOURCE = """\
+SOURCE = (
+    f"const long long CODE_BLOCK = {BLOCK};\n"
+    + """\
 typedef long long i64;
 typedef __PTRDIFF_TYPE__ Size;
 typedef char Object;
@@ -116,7 +120,7 @@ static inline bool locate(Object* tensor, i64 extent, i64 item_size, Span& span)
   return true;
 }
 
-enum Kind { ELEMENTS, COUNTER, ROWS, COLUMNS, ANY_SHAPE };
+enum Kind { ELEMENTS, COUNTER, ROWS, COLUMNS, ANY_SHAPE, BLOCKS };
 enum Order { DENSE, CONTIGUOUS, MATRICES, CHANNELS_LAST };
 struct Column { i64 kind, source; Object* key; i64 real_dtype, complex_dtype, item_size, is_written; };
 struct Measure { i64 numel, height, width, channels; };
@@ -179,6 +183,9 @@ struct Binding {
       if (!own.read(cells[c])) return false;
       if (column.kind == COUNTER) {
         if (own.product() != 1) return false;
+      } else if (column.kind == BLOCKS) {
+        extent = (count + CODE_BLOCK - 1) / CODE_BLOCK;
+        if (own.dim != 1 || own.sizes[0] != extent || !own.is_contiguous()) return false;
       } else if (column.kind != ELEMENTS) {
         if (column.kind != ANY_SHAPE && !own.is_reduced(lead, column.kind == ROWS ? 1 : 2)) return false;
         extent = own.extent();
@@ -448,3 +455,4 @@ extern "C" Object* make_function(const Imports* imports, int number) {
   return f.new_function(methods + number, nullptr, nullptr);
 }
 """
+)

@@ -14,29 +14,27 @@ from optim_compile.rules.transforms import start_average
 from optim_compile.step.averages import averages_in, parameters_of
 from optim_compile.step.blank_averages import is_blank
 
-from .optimizer import options_of, stepper_of
-from .wrapper_stepper import WrapperStepper
+from .optimizer import stepper_of
+from .weights import state_dict_with, with_inner
 from .wrappers import unwrapped
 
 
-def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """A wrapper's averages may be in the state of its inner optimizers, which come first."""
+def _has_average(optimizer: Optimizer) -> bool:
     stepper = stepper_of(optimizer)
-    inners = stepper.inners if isinstance(stepper, WrapperStepper) else ()
-    return [*(each for inner in inners for each in _with_inner(inner)), optimizer]
+    return stepper is not None and (stepper.keeps_averages or stepper.takes_averages)
 
 
 def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
     """A parameter that has never been updated has none, and stands for itself."""
     reshard(model)
-    owned, optimizers = parameters_of(optimizer), _with_inner(optimizer)
+    owned, optimizers = parameters_of(optimizer), with_inner(optimizer)
     averages = {param: average for each in optimizers for param, average in averages_in(each).items()}
     averages |= {param: start_average(param) for param, average in averages.items() if is_blank(average)}
-    if not averages and all(options_of(each).ema_decay is None for each in optimizers):
+    if not averages and not any(map(_has_average, optimizers)):
         raise ValueError("this optimizer keeps no average; give it `ema_decay=`")
     for each in optimizers:
         if (stepper := stepper_of(each)) and stepper.team.peers:
-            averages |= stepper.team.peers.all_averages(averages)
+            averages |= stepper.team.peers.from_owners(averages, start_average)
     params = set(model.parameters())
     if params.isdisjoint([*owned, *averages]):
         raise ValueError("none of the model's parameters belongs to this optimizer")
@@ -46,7 +44,7 @@ def _averages(optimizer: Optimizer, model: Module) -> dict[Tensor, Tensor]:
 def _show_average(optimizer: Optimizer, is_shown: bool) -> bool:
     """Returns whether it was shown before. A step is refused while it is."""
     was_shown = False
-    for stepper in filter(None, map(stepper_of, _with_inner(optimizer))):
+    for stepper in filter(None, map(stepper_of, with_inner(optimizer))):
         was_shown, stepper.shows_average = stepper.shows_average, is_shown
     return was_shown
 
@@ -77,11 +75,4 @@ def ema_weights(optimizer: Optimizer, model: Module) -> Iterator[None]:
 
 def ema_state_dict(optimizer: Optimizer, model: Module) -> dict[str, Any]:
     """A copy of `model.state_dict()` with the averaged weights, in the dtype that they are kept in."""
-    averages, state_dict = _averages(unwrapped(optimizer), model), model.state_dict(keep_vars=True)
-    copies: dict[Tensor, Tensor] = {}  # tied weights stay tied
-    for name, value in state_dict.items():
-        if isinstance(value, Tensor):
-            if value not in copies:
-                copies[value] = averages.get(value, value).detach().clone()
-            state_dict[name] = copies[value]
-    return state_dict
+    return state_dict_with(model, _averages(unwrapped(optimizer), model))

@@ -16,7 +16,15 @@ from optim_compile.ranks.hidden_shards import refuse_hidden_shards
 from optim_compile.rules.options import NO_OPTIONS, OptionKeywords, StepOptions
 from optim_compile.step.method_code import stepping_methods
 from optim_compile.step.readings import dtype_and_device
-from optim_compile.step.stepper import Closure, CompileSettings, Stepper, loss_of
+from optim_compile.step.stepper import (
+    Closure,
+    CompileSettings,
+    Enclosure,
+    Stepper,
+    groups_of,
+    loss_of,
+    refuse_differentiable,
+)
 
 from . import checkpoints, zero
 from .graph.declarations import is_whole_function
@@ -99,10 +107,10 @@ class SteppedOptimizer(Optimizer):
         return self
 
     def __init__(self, params: Any, defaults: dict[str, Any], **options: Unpack[OptionKeywords]) -> None:
-        self._stepper.configure(
-            NO_OPTIONS.changed(options)
-        )  # `add_param_group` compares them with a group's.
+        # `add_param_group` compares the options with a group's.
+        self._stepper.configure(NO_OPTIONS.changed(options))
         self._past_namesakes().__init__(params, defaults)
+        zero.notice_construction(self, options)
         self._set_options(self._stepper.options, before=NO_OPTIONS)
 
     def _past_namesakes(self) -> Any:
@@ -122,6 +130,8 @@ class SteppedOptimizer(Optimizer):
     def _replace_stepper(self, settings: CompileSettings | None, options: StepOptions) -> None:
         """Replaces the stepper with one for the class as it is now. If that raises, nothing has changed."""
         stepper, earlier = self._new_stepper(settings), vars(self).get("_stepper")
+        if earlier is not None and earlier.enclosure != stepper.enclosure == Enclosure():
+            stepper.enclose(earlier.enclosure)
         self._check_options(stepper, options, earlier.options if earlier else NO_OPTIONS)
         if earlier is not None:
             stepper.take_over(earlier)
@@ -133,14 +143,15 @@ class SteppedOptimizer(Optimizer):
         self._apply_options(options, before)
 
     def _check_options(self, stepper: Stepper, options: StepOptions, before: StepOptions) -> None:
-        if options is NO_OPTIONS:
+        stepper.check_overrides(self, options)
+        if options is NO_OPTIONS and not any(map(stepper.overrides_of, groups_of(self))):
             return
         if not hasattr(self, "param_groups"):
             raise ValueError(f"{stepper.name} cannot take options, since it has no `param_groups`")
         if options.needs_norm:
             refuse_hidden_shards(stepper.name, [p for group in self.param_groups for p in group["params"]])
-        if getattr(self, "defaults", {}).get("differentiable"):
-            raise ValueError("clipping, skipping, averaging and narrow state do not support `differentiable`")
+        if options is not NO_OPTIONS:
+            refuse_differentiable(self)
         if bypasses_our_step(type(self)):
             raise ValueError(
                 f"{stepper.name} never calls `super().step()`, which is what applies the options"
@@ -148,7 +159,7 @@ class SteppedOptimizer(Optimizer):
         stepper.check_options(self, options)
         if in_backward := getattr(vars(self).get("_stepper"), "in_backward", None):
             in_backward.check_options(options)
-        checkpoints.refuse_cast_state(self, options, before)
+        checkpoints.refuse_cast_state(self, stepper, options, before)
 
     def _apply_options(self, options: StepOptions, before: StepOptions) -> None:
         stepper = self._stepper
@@ -164,9 +175,11 @@ class SteppedOptimizer(Optimizer):
             checkpoints.put_skips(self.param_groups, int(self.skipped_steps))
         elif before.skip_nonfinite and not options.skip_nonfinite:
             checkpoints.take_skips(self.param_groups)
-        if options.state_dtype != before.state_dtype:
+        if (options.state_dtype, options.master_weights) != (before.state_dtype, before.master_weights):
             stepper.conform_state(self)
-        if options is not before and options.state_keys - before.state_keys:
+        followed = stepper.followed
+        stepper.follow_groups(self)
+        if stepper.followed != followed or (options is not before and options.state_keys - before.state_keys):
             stepper.reserve_state(self)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,11 +8,27 @@ from typing import Any
 
 from optim_compile.adapters import core
 from optim_compile.step.method_code import stepping_methods
+from optim_compile.step.stepper import groups_of
 
 from .wrapper_stepper import Reading, SoleWrapperStepper
 
 # By custom, these update the weights in the place of `step`.
 _UPDATING_METHODS = ("second_step", "descent_step", "fused_backward")
+
+
+@core.never_traced
+def _spans_parameters(optimizer: Any) -> bool:
+    optimizer._stepper.follow_groups(optimizer)
+    return optimizer._stepper.spans_parameters
+
+
+def _would_bypass_options(optimizer: Any) -> bool:
+    """Without options, Dynamo can trace this."""
+    stepper = optimizer._stepper
+    if stepper.is_stepping:
+        return False
+    has_decay = any([isinstance(group, dict) and "ema_decay" in group for group in groups_of(optimizer)])
+    return (stepper.options.spans_parameters or has_decay) and _spans_parameters(optimizer)
 
 
 @core.never_traced
@@ -25,7 +41,7 @@ def _run_with_options(optimizer: Any, method: Callable[[], Any]) -> Any:
 def _as_whole_step(base: type, name: str) -> Callable[..., Any]:
     @wraps(getattr(base, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._stepper.options.spans_parameters and not self._stepper.is_stepping:
+        if _would_bypass_options(self):
             return _run_with_options(self, partial(getattr(base, name), self, *args, **kwargs))
         return getattr(base, name)(self, *args, **kwargs)
 
@@ -35,7 +51,7 @@ def _as_whole_step(base: type, name: str) -> Callable[..., Any]:
 def _only_inside_step(base: type, name: str) -> Callable[..., Any]:
     @wraps(getattr(base, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._stepper.options.spans_parameters and not self._stepper.is_stepping:
+        if _would_bypass_options(self):
             raise ValueError(
                 f"clipping, skipping and averaging apply to {base.__name__}'s `step`, so `{name}` would "
                 "bypass them. Call `step`, or leave out those options."

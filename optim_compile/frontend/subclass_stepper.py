@@ -11,7 +11,7 @@ from optim_compile.adapters import core
 from optim_compile.recording.traced_stepper import Args, Keywords, TracedStepper
 from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import Rule
-from optim_compile.step.stepper import CompileSettings, Stepper
+from optim_compile.step.stepper import CompileSettings, Enclosure, Stepper
 
 
 class SubclassStepper(TracedStepper):
@@ -36,7 +36,8 @@ class SubclassStepper(TracedStepper):
         def run(args: Args, kwargs: Keywords) -> Any:
             return self.inherited.step(optimizer, self._wants_kernels, *args, **kwargs)
 
-        if self.options.spans_parameters or self.shows_average:
+        self.follow_groups(optimizer)
+        if self.spans_parameters or self.shows_average:
             return self.run_with_options(optimizer, run, args, kwargs)
         return run(args, kwargs)
 
@@ -45,7 +46,16 @@ class SubclassStepper(TracedStepper):
 
     def configure(self, options: StepOptions) -> None:
         super().configure(options)
+        self.enclose(self.enclosure)  # A copy has only now got its `defaults`.
         self.inherited.configure(options.on_storage)
+
+    def enclose(self, enclosure: Enclosure) -> None:
+        super().enclose(enclosure)
+        self.inherited.enclose(Enclosure(self.own_keys(), takes_decays=True))
+
+    def follow_groups(self, optimizer: Optimizer) -> None:
+        super().follow_groups(optimizer)
+        self.inherited.follow_groups(optimizer)
 
     def hand_over(self, successor: Stepper) -> None:
         self.inherited.hand_over(successor.inherited if isinstance(successor, SubclassStepper) else successor)
@@ -65,8 +75,13 @@ class SubclassStepper(TracedStepper):
         super().after_loading(optimizer)
         self.inherited.after_loading(optimizer)
 
-    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        return self.inherited.take_uncast_state(param, state)
+    def conform_parameter(self, optimizer: Optimizer, group: dict[str, Any], param: Tensor) -> None:
+        self.inherited.conform_parameter(optimizer, group, param)
+
+    def take_uncast_state(
+        self, group: dict[str, Any], param: Tensor, state: dict[str, Any]
+    ) -> dict[str, Any]:
+        return self.inherited.take_uncast_state(group, param, state)
 
     def inner_steppers(self, optimizer: Optimizer) -> list[Stepper]:
         return [self.inherited]

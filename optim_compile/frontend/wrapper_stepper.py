@@ -20,11 +20,12 @@ from optim_compile.recording.traced_stepper import (
     closure_in,
     run_with_closure,
 )
+from optim_compile.rules.group_options import Choices, choices_in, has_option_keys, on_storage
 from optim_compile.rules.options import NO_OPTIONS, StepOptions
-from optim_compile.rules.rule import Rule
+from optim_compile.rules.rule import Group, Rule
 from optim_compile.step.averages import Averaging, parameters_of, put_averages, take_averages
 from optim_compile.step.blank_averages import state_of
-from optim_compile.step.stepper import CompileSettings, Stepper
+from optim_compile.step.stepper import CompileSettings, Enclosure, Stepper, groups_of
 from optim_compile.step.unfused import Admission
 
 from .optimizer import SteppedOptimizer, options_of, stepper_of
@@ -35,6 +36,12 @@ _ONLY_SKIP = StepOptions(skip_nonfinite=True)
 
 def have_same_parameters(first: Optimizer, second: Optimizer) -> bool:
     return hasattr(first, "param_groups") and set(parameters_of(first)) == set(parameters_of(second))
+
+
+def _has_decay_inside(stepper: Stepper) -> bool:
+    """Whether an inner optimizer was given an `ema_decay`. The groups then override that one."""
+    inners = stepper.inner_steppers(None) if isinstance(stepper, WrapperStepper) else ()
+    return any(inner.options.ema_decay is not None or _has_decay_inside(inner) for inner in inners)
 
 
 class WrapperStepper(TracedStepper):
@@ -51,6 +58,9 @@ class WrapperStepper(TracedStepper):
         self._state_stepper = stepper_of(next(sharing, None))
         # The inner optimizers must not keep the wrapper alive.
         self._around_inner = partial(_step_inner, weakref.ref(optimizer))
+        params = set(parameters_of(optimizer)) if groups_of(optimizer) else set()
+        # Any other steps tensors of its own, such as copies, and its groups are not the wrapper's concern.
+        self._enclosed = [x for x in self.inners if groups_of(x) and params.issuperset(parameters_of(x))]
 
     def run(self, optimizer: Optimizer, is_compiled: bool, args: Args, kwargs: Keywords) -> Any:
         return self.written_step(optimizer, *args, **kwargs)
@@ -90,30 +100,95 @@ class WrapperStepper(TracedStepper):
             before = inner._stepper.options
             if changes:
                 inner._apply_options(before.changed(changes), before)
-            inner._stepper.outer_step = self._around_inner if self.options.spans_parameters else None
+        self._link()
+
+    def _link(self) -> None:
+        """Tells the inner optimizers what this step does around theirs."""
+        outer_step = self._around_inner if self.spans_parameters else None
+        for stepper in self._inner_steppers():
+            stepper.outer_step = outer_step
+        enclosure = Enclosure(self.own_keys(), takes_decays=not _has_decay_inside(self))
+        for stepper in filter(None, map(stepper_of, self._enclosed)):
+            stepper.enclose(enclosure)
+
+    def enclose(self, enclosure: Enclosure) -> None:
+        super().enclose(enclosure)
+        self._link()
+
+    def class_keys(self) -> frozenset[str]:
+        return super().class_keys().union(*(stepper.class_keys() for stepper in self._inner_steppers()))
+
+    def ignored_keys(self) -> frozenset[str]:
+        return super().ignored_keys() | {"ema_decay"} if _has_decay_inside(self) else super().ignored_keys()
+
+    def _inner_groups(self) -> list[Group]:
+        return [group for inner in self._enclosed for group in inner.param_groups]
+
+    def choices(self, optimizer: Optimizer) -> list[Choices]:
+        if not has_option_keys(groups := [*groups_of(optimizer), *self._inner_groups()]):
+            return []
+        ignored = self.ignored_keys()
+        return [choices_in(group, ignored) for group in groups]
+
+    def follow_groups(self, optimizer: Optimizer) -> None:
+        followed = self.followed
+        super().follow_groups(optimizer)
+        if followed or self.followed:
+            self._link()
+
+    def check_overrides(self, optimizer: Optimizer, options: StepOptions) -> None:
+        """The wrapper's groups decide the average, and the inner ones the storage. Usually they are one."""
+        super().check_overrides(optimizer, options)
+        ignored = self.ignored_keys()
+        inner = {param: group for group in self._inner_groups() for param in group["params"]}
+        for group in groups_of(optimizer) if self.choices(optimizer) else ():
+            storage = set(on_storage(choices_in(group, ignored)))
+            for theirs in {id(x): x for x in map(inner.get, group["params"])}.values():
+                if not storage.issubset(choices_in(theirs or {}, ignored)):
+                    raise ValueError(
+                        f"{self.name} does not share its groups with its inner optimizer, so `state_dtype`, "
+                        "`master_weights` and `stochastic_rounding` belong in the groups of that one"
+                    )
+                if "ema_decay" in self.overrides_of(theirs or {}) and "ema_decay" not in group:
+                    raise ValueError(
+                        f"{self.name} does not share its groups with its inner optimizer, so `ema_decay` "
+                        "belongs in its own"
+                    )
 
     def hand_over(self, successor: Stepper) -> None:
         for stepper in self._inner_steppers():
             if stepper.outer_step is self._around_inner:
                 stepper.outer_step = None
+            stepper.enclose(Enclosure())
 
     @property
     def state_rule(self) -> Rule | None:
         return self._state_stepper.state_rule if self._state_stepper else None
 
-    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        return self._state_stepper.take_uncast_state(param, state) if self._state_stepper else {}
+    def conform_parameter(self, optimizer: Optimizer, group: dict[str, Any], param: Tensor) -> None:
+        if self._state_stepper:
+            self._state_stepper.conform_parameter(optimizer, group, param)
+
+    def take_uncast_state(
+        self, group: dict[str, Any], param: Tensor, state: dict[str, Any]
+    ) -> dict[str, Any]:
+        return self._state_stepper.take_uncast_state(group, param, state) if self._state_stepper else {}
 
     def _inner_steppers(self) -> list[Stepper]:
         return [stepper for stepper in map(stepper_of, self.inners) if stepper is not None]
 
-    def inner_steppers(self, optimizer: Optimizer) -> list[Stepper]:
+    def inner_steppers(self, optimizer: Optimizer | None) -> list[Stepper]:
         return self._inner_steppers()
 
 
 def _step_inner(reference: "weakref.ref[Any]", step: Callable[[], Any]) -> Any:
     wrapper = reference()
     return step() if wrapper is None else wrapper._stepper.step_inner(wrapper, step)
+
+
+def _averages_for_wrapper(reference: "weakref.ref[Stepper]", group: Group) -> bool:
+    stepper = reference()
+    return stepper is not None and Stepper.averages(stepper, group)
 
 
 @dataclass
@@ -152,7 +227,7 @@ class SoleWrapperStepper(WrapperStepper):
 
     def run_with_options(self, optimizer: Optimizer, run: Run, args: Args, kwargs: Keywords) -> Any:
         self.refuse_step_on_average()
-        if self._call is not None or not self.options.spans_parameters:
+        if self._call is not None or not self.spans_parameters:
             return run(args, kwargs)
         call, closure = _Call(), closure_in(args, kwargs)
         self.check_capture(optimizer, closure is not None)
@@ -197,6 +272,7 @@ class SoleWrapperStepper(WrapperStepper):
     def step_inner(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
         call = self._call
         if call is None:
+            self.follow_groups(optimizer)
             return self.run_method(optimizer, partial(self.step_inner, optimizer, step))
         self.refuse_step_on_average()
         self.check_capture(optimizer, has_closure=False)  # A method such as `second_step` starts here.
@@ -219,14 +295,14 @@ class SoleWrapperStepper(WrapperStepper):
         return int(self.inner.skipped_steps) if options_of(self.inner).skip_nonfinite else 0
 
     def _start_averaging(self, optimizer: Optimizer, has_closure: bool) -> Averaging | None:
-        if self.options.ema_decay is None:
+        if not self.takes_averages:
             return None
         self.check_storage_options(optimizer, self.options)  # The inner one may have been given an average.
         home = self._home(optimizer)
         if state_of(home) is not state_of(optimizer):  # Older checkpoints have them in the wrapper's state.
             put_averages(home, take_averages(optimizer))
         self.check_storage(home, reads_gradients=False)
-        return Averaging(home._stepper, home, self.options.ema_decay, has_closure, watches_weights=False)
+        return Averaging(home._stepper, home, self.decays, has_closure, watches_weights=False)
 
     @torch.no_grad()
     def _refuse_spoiled_weights(self, optimizer: Optimizer) -> None:
@@ -246,16 +322,15 @@ class SoleWrapperStepper(WrapperStepper):
 
     def configure(self, options: StepOptions) -> None:
         super().configure(options)
-        self.keep_outer_averages(self.keeps_outer_averages)
+        self.keep_outer_averages(self.outer_averages)
 
-    def keep_outer_averages(self, keeps: bool) -> None:
-        super().keep_outer_averages(keeps)
+    def keep_outer_averages(self, is_averaged: Callable[[Group], bool] | None) -> None:
+        super().keep_outer_averages(is_averaged)
         if self._saves_inner:
-            self.inner._stepper.keep_outer_averages(super().keeps_averages)
+            self.inner._stepper.keep_outer_averages(partial(_averages_for_wrapper, weakref.ref(self)))
 
-    @property
-    def keeps_averages(self) -> bool:
-        return super().keeps_averages and not self._saves_inner
+    def averages(self, group: Group) -> bool:
+        return not self._saves_inner and super().averages(group)
 
     def reserve_state(self, optimizer: Optimizer) -> None:
         super().reserve_state(optimizer)

@@ -26,7 +26,11 @@ class Adadelta(RuleOptimizer, torch.optim.Adadelta):
         adadelta,
         scalars=("lr", "rho", "eps", "weight_decay"),
         terms=("weight_decay",),
-        state=(Counter("step"), Buffer("square_avg"), Buffer("acc_delta")),
+        state=(
+            Counter("step"),
+            Buffer("square_avg", in_8_bits="unsigned"),
+            Buffer("acc_delta", in_8_bits="unsigned"),
+        ),
     )
 
     def __init__(

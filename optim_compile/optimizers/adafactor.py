@@ -43,7 +43,7 @@ class Adafactor(RuleOptimizer, torch.optim.Adafactor):
             Counter("step"),
             Buffer("row_var", when="is_matrix", per="row"),
             Buffer("col_var", when="is_matrix", per="column"),
-            Buffer("variance", when="is_vector"),
+            Buffer("variance", when="is_vector", in_8_bits="unsigned"),
         ),
         takes_complex=False,
     )

@@ -27,7 +27,10 @@ class Adagrad(RuleOptimizer, torch.optim.Adagrad):
         adagrad,
         scalars=("lr", "lr_decay", "weight_decay", "eps"),
         terms=("weight_decay",),
-        state=(Counter("step"), Buffer("sum", lambda group, defaults: defaults["initial_accumulator_value"])),
+        state=(
+            Counter("step"),
+            Buffer("sum", lambda group, defaults: defaults["initial_accumulator_value"], in_8_bits=False),
+        ),
         sparse="entries",
     )
 

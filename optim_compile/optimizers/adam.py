@@ -39,7 +39,7 @@ class Adam(RuleOptimizer, torch.optim.Adam):
             Counter("step"),
             Buffer("exp_avg"),
             Buffer("exp_avg_sq", square_of="exp_avg"),
-            Buffer("max_exp_avg_sq", when="amsgrad"),
+            Buffer("max_exp_avg_sq", when="amsgrad", in_8_bits="unsigned"),
         ),
     )
 

@@ -27,7 +27,11 @@ class Adamax(RuleOptimizer, torch.optim.Adamax):
         scalars=("lr", "eps", "weight_decay"),
         pairs=("betas",),
         terms=("weight_decay",),
-        state=(Counter("step"), Buffer("exp_avg"), Buffer("exp_inf")),
+        state=(
+            Counter("step"),
+            Buffer("exp_avg", in_8_bits="signed"),
+            Buffer("exp_inf", in_8_bits="unsigned"),
+        ),
     )
 
     def __init__(

@@ -37,7 +37,7 @@ class ASGD(RuleOptimizer, torch.optim.ASGD):
             Counter("step", on_device=True),
             Counter("eta", lambda group, defaults: group["lr"], on_device=True),
             Counter("mu", 1.0, on_device=True),
-            Buffer("ax"),
+            Buffer("ax", in_8_bits=False),
         ),
     )
 

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.rules.new_state import make_counter
-from optim_compile.rules.options import OptionKeywords
+from optim_compile.rules.options import GROUP_OPTIONS, OptionKeywords
 from optim_compile.rules.rule import Counter, Rule
 from optim_compile.step.procedure_stepper import Procedure, ProcedureStepper
 from optim_compile.step.rule_stepper import RuleStepper
@@ -95,15 +95,18 @@ class RuleOptimizer(SteppedOptimizer):
         super().__init__(params, defaults, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for name in (
-            OptionKeywords.__annotations__.keys() & param_group if isinstance(param_group, dict) else ()
-        ):
+        names = (
+            OptionKeywords.__annotations__.keys() & param_group if isinstance(param_group, dict) else set()
+        )
+        for name in names.difference(GROUP_OPTIONS):
             # ZeRO copies its constructor's keywords into the groups, where they agree with the options.
             is_in_force = param_group[name] == getattr(self._stepper.options, name)
             if not (is_in_force or name in self.defaults or name in self.rule.group_keys):
                 warnings.warn(
                     f"`{name}` applies to the whole optimizer; in a group it does nothing", stacklevel=2
                 )
+        if names:
+            self._stepper.options.changed(self._stepper.overrides_of(param_group))
         super().add_param_group(param_group)
         self._set_clock(self.param_groups[-1])
 

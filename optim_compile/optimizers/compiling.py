@@ -25,7 +25,7 @@ from optim_compile.rules.rule import Rule
 from optim_compile.runtime.checks import checks
 from optim_compile.runtime.kernels import BACKENDS
 from optim_compile.step.method_code import methods_naming, stepping_methods
-from optim_compile.step.stepper import CompileSettings, Stepper
+from optim_compile.step.stepper import CompileSettings, Stepper, groups_of, inside
 
 from .base import RuleOptimizer, stepper_for
 
@@ -71,7 +71,8 @@ def _wrapper_stepper(
     for inner in held:
         own = getattr(stepper_of(unwrapped(inner)), "settings", None) or CompileSettings()
         backend: Any = settings.backend or own.backend
-        compile(inner, strict=settings.strict or own.strict, backend=backend)
+        with inside(optimizer):
+            compile(inner, strict=settings.strict or own.strict, backend=backend)
     is_sole = len(held) == 1 and stepper_of(unwrapped(held[0])) and have_same_parameters(optimizer, held[0])
     kind = SoleWrapperStepper if is_sole else WrapperStepper
     return kind(optimizer, settings, optimizer._uncompiled.step, held)
@@ -194,10 +195,17 @@ def compile(
     message = f"{base.__name__} stays eager: {reason}"
     if step_options != options_of(optimizer):
         raise ValueError(f"{base.__name__} cannot take {', '.join(options)}: {reason}")
+    if stepper_of(optimizer) is None and (names := _options_in_groups(optimizer)):
+        raise ValueError(f"{base.__name__} cannot take {', '.join(names)} in a group: {reason}")
     if strict:
         raise FallbackError(message)
     warnings.warn(message, FallbackWarning, stacklevel=2)
     return outer
+
+
+def _options_in_groups(optimizer: Optimizer) -> list[str]:
+    stepper = Stepper(optimizer, None)
+    return sorted({name for group in groups_of(optimizer) for name in stepper.overrides_of(group)})
 
 
 def has_foreign_step(optimizer: Optimizer) -> bool:

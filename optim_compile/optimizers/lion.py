@@ -24,7 +24,7 @@ class Lion(RuleOptimizer):
         scalars=("lr", "weight_decay"),
         pairs=("betas",),
         terms=("weight_decay",),
-        state=(Buffer("exp_avg"),),
+        state=(Buffer("exp_avg", in_8_bits="signed"),),
     )
 
     def __init__(

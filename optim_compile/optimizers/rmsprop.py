@@ -36,9 +36,10 @@ class RMSprop(RuleOptimizer, torch.optim.RMSprop):
         terms=("weight_decay", "momentum"),
         state=(
             Counter("step"),
-            Buffer("square_avg", square_of="grad_avg"),
-            Buffer("momentum_buffer", when="has_momentum"),
-            Buffer("grad_avg", when="centered"),
+            # Rounded to 8 bits, the square of the mean could exceed the mean of the square.
+            Buffer("square_avg", square_of="grad_avg", wide_if="centered"),
+            Buffer("momentum_buffer", when="has_momentum", in_8_bits="signed"),
+            Buffer("grad_avg", when="centered", in_8_bits=False),
         ),
     )
 

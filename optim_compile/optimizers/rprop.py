@@ -28,7 +28,11 @@ class Rprop(RuleOptimizer, torch.optim.Rprop):
         rprop,
         scalars=("lr",),
         pairs=("etas", "step_sizes"),
-        state=(Counter("step"), Buffer("prev"), Buffer("step_size", lambda group, defaults: group["lr"])),
+        state=(
+            Counter("step"),
+            Buffer("prev", in_8_bits="signed"),
+            Buffer("step_size", lambda group, defaults: group["lr"], in_8_bits="unsigned"),
+        ),
     )
 
     def __init__(

@@ -28,7 +28,7 @@ class SGD(RuleOptimizer, torch.optim.SGD):
         scalars=("lr", "momentum", "dampening", "weight_decay"),
         flags=("nesterov",),
         terms=("momentum", "weight_decay"),
-        state=(Buffer("momentum_buffer", when="has_momentum"),),
+        state=(Buffer("momentum_buffer", when="has_momentum", in_8_bits="signed"),),
         sparse="whole",
     )
 

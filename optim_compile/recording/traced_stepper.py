@@ -31,7 +31,9 @@ class TracedStepper(Stepper):
 
     def step(self, optimizer: Optimizer, is_compiled: bool, /, *args: Any, **kwargs: Any) -> Any:
         run = self._run_under_capture if core.is_capturing() else self.run
-        if self.options is NO_OPTIONS and not self.shows_average and not self.team.may_have_ranks():
+        self.follow_groups(optimizer)
+        has_options = self.options is not NO_OPTIONS or self.followed
+        if not (has_options or self.shows_average or self.team.may_have_ranks()):
             return run(optimizer, is_compiled, args, kwargs)
         return self.run_with_options(optimizer, partial(run, optimizer, is_compiled), args, kwargs)
 
@@ -40,7 +42,7 @@ class TracedStepper(Stepper):
     ) -> Any:
         """Only running such a step shows what it changes on the host."""
         has_closure = closure_in(args, kwargs) is not None
-        capture.check_options(optimizer, NO_OPTIONS, self.backend, has_closure)
+        capture.check_options(optimizer, NO_OPTIONS, False, self.backend, has_closure)
         if not capture.steps_on_card(optimizer, has_closure):
             return self.run(optimizer, is_compiled, args, kwargs)
         before = HostValues(optimizer)
@@ -87,12 +89,12 @@ class TracedStepper(Stepper):
         return result
 
     def check_capture(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self.options.spans_parameters and core.is_capturing():
-            capture.check_options(optimizer, self.options, self.backend, has_closure)
+        if self.spans_parameters and core.is_capturing():
+            capture.check_options(optimizer, self.options, self.takes_averages, self.backend, has_closure)
 
     def check_storage(self, optimizer: Optimizer, reads_gradients: bool) -> None:
         """The options read tensors before any launch has checked them."""
-        if self.options.spans_parameters:
+        if self.spans_parameters:
             params, averages = parameters_of(optimizer), averages_in(optimizer)
             params = [param for param in params if param.grad is not None or not reads_gradients]
             grads = [param.grad for param in params if reads_gradients]

@@ -13,6 +13,11 @@ from .scalars import as_python
 # Keys that the options add to each parameter's state.
 EMA = "param_ema"
 NOISE_COUNTER = "rounding_counter"
+REMAINDER = "param_remainder"
+MASTER_KEYS = {torch.bfloat16: REMAINDER, torch.float16: "param_float32"}
+
+# A group may override these.
+GROUP_OPTIONS = "state_dtype", "master_weights", "stochastic_rounding", "ema_decay"
 
 # It stands for a process group in a pickle, which cannot hold one. A step refuses it.
 _LEFT_BEHIND = "left behind by pickle"
@@ -26,10 +31,15 @@ class OptionKeywords(TypedDict, total=False):
     stochastic_rounding: bool
     rounding_seed: int
     process_group: ProcessGroup | None
+    master_weights: bool
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_decay(value: Any) -> bool:
+    return (type(value) is float or _is_number(value)) and bool(0 <= value <= 1)
 
 
 @dataclass(frozen=True)
@@ -41,13 +51,19 @@ class StepOptions:
     stochastic_rounding: bool = False
     rounding_seed: int = 0
     process_group: ProcessGroup | str | None = None
+    master_weights: bool = False
 
     def __post_init__(self) -> None:
         limit, decay, group = self.max_grad_norm, self.ema_decay, self.process_group
         for name, is_valid, wanted in (
             ("max_grad_norm", limit is None or (_is_number(limit) and limit > 0), "None or a number above 0"),
-            ("ema_decay", decay is None or (_is_number(decay) and 0 <= decay <= 1), "None or from 0 to 1"),
-            ("state_dtype", self.state_dtype in (None, torch.bfloat16, torch.float32), _STATE_DTYPES),
+            ("ema_decay", decay is None or is_decay(decay), "None or from 0 to 1"),
+            (
+                "state_dtype",
+                self.state_dtype in (None, torch.int8, torch.bfloat16, torch.float32),
+                _STATE_DTYPES,
+            ),
+            ("master_weights", isinstance(self.master_weights, bool), "True or False"),
             ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
             ("rounding_seed", type(self.rounding_seed) is int, "an integer"),
@@ -98,11 +114,12 @@ class StepOptions:
     def state_keys(self) -> set[str]:
         """What they may add to a parameter's state."""
         is_kept = {EMA: self.ema_decay is not None, NOISE_COUNTER: self.changes_storage}
+        is_kept |= dict.fromkeys(MASTER_KEYS.values(), self.master_weights)
         return {key for key in is_kept if is_kept[key]}
 
     @property
     def changes_storage(self) -> bool:
-        return self.state_dtype is not None or self.stochastic_rounding
+        return self.state_dtype is not None or self.stochastic_rounding or self.master_weights
 
     @property
     def on_storage(self) -> "StepOptions":
@@ -110,7 +127,7 @@ class StepOptions:
         return NO_OPTIONS.changed({name: getattr(self, name) for name in _STORAGE_OPTIONS})
 
 
-_STORAGE_OPTIONS = "state_dtype", "stochastic_rounding", "rounding_seed"
-_STATE_DTYPES = "None, torch.bfloat16 or torch.float32"
+_STORAGE_OPTIONS = "state_dtype", "master_weights", "stochastic_rounding", "rounding_seed"
+_STATE_DTYPES = "None, torch.int8, torch.bfloat16 or torch.float32"
 _GROUPS = "None or a ProcessGroup that includes this rank, such as a mesh's `get_group()`"
 NO_OPTIONS = StepOptions()

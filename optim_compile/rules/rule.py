@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optim_compile.adapters.distributed import local
 from optim_compile.adapters.tracing import is_fake
+from optim_compile.lowerings.ir.packing import block_count
 
 from .scalars import Scalar, as_python
 from .state import RuleState
@@ -30,6 +32,7 @@ Start = Callable[[Tensor, int], Any]
 CLIP_EPSILON = 1e-6  # as in clip_grad_norm_
 GRAD_SQUARE = "square_of_grad_norm"  # the total that clipping and skipping add
 FLOAT16 = (torch.float16, torch.complex32)
+REAL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 PLAIN_NUMBERS = frozenset((float, int))
 _RANK_FLAGS = ("is_vector", "is_matrix")
 
@@ -41,14 +44,19 @@ class Buffer:
     key: str
     initial: Initial = 0.0
     when: str | None = None
-    per: Literal["element", "row", "column"] = "element"
+    per: Literal["element", "row", "column", "block"] = "element"  # Only `packed.py` uses blocks.
     dtype: Callable[[torch.dtype], torch.dtype] | None = None  # of the parameter's, if not that
     start: Start | None = None
     square_of: str | None = None  # for a second moment, the key of the first
+    # Whether `state_dtype=torch.int8` may store it in 8 bits, and whether it can be negative.
+    in_8_bits: Literal["signed", "unsigned", False] | None = None
+    wide_if: str | None = None  # a flag under which it may not
 
     def shape_for(self, param: Tensor) -> Sequence[int]:
         if self.per == "element":
             return param.shape
+        if self.per == "block":
+            return (block_count(local(param).numel()),)
         *stack, height, width = param.shape
         return (*stack, height, 1) if self.per == "row" else (*stack, 1, width)
 
@@ -72,6 +80,22 @@ class Counter:
     dtype: torch.dtype | None = None
     saved_as_int: bool = False
     start: Start | None = None
+
+
+class Storage(NamedTuple):
+    """What the options ask to be packed. Each parameter takes as much of that as suits it."""
+
+    has_codes: bool
+    has_master: bool
+    seed: int
+
+
+class Packing(NamedTuple):
+    """What is packed for one parameter. `inner` is the rule that gets it unpacked."""
+
+    inner: "Rule"
+    coded: tuple[str, ...]
+    master: str | None  # This is the key under which the rest of the weight is kept.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +131,10 @@ class Variant:
         """The state that a parameter's first step creates all at once."""
         late = {item.key for item in self.rule.state if item.start}
         return tuple(key for key in self.state_keys if key not in late)
+
+    @cached_property
+    def unpacked(self) -> "Variant":
+        return self.rule.packing.inner.variant_with(self.flags) if self.rule.packing else self
 
     @cached_property
     def _by_rank(self) -> tuple["Variant", ...]:
@@ -201,6 +229,8 @@ class Rule:
     # if the gradient is sparse.
     shared: tuple[str, ...] = ()
     finish: Callable[[Elements, State, Hypers], None] | None = None
+    storage: Storage | None = None
+    packing: Packing | None = None
     _variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
     _derived: dict[Hashable, "Rule"] = field(default_factory=dict, init=False, repr=False)
     # Only this package's own rules have a name. It stands for their code, so their kernels need no trace.

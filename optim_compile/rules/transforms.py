@@ -13,9 +13,11 @@ from .options import EMA, NO_OPTIONS, StepOptions
 from .precision import at_least_float32, with_storage
 from .rule import GRAD_SQUARE, Buffer, Elements, Hypers, Rule, State, Update
 
+EMA_WEIGHT = "ema_weight"
+
 
 def _grad_square(param: Elements, grad: Elements, state: State, h: Hypers) -> Elements:
-    return squared_norm(grad)
+    return squared_norm(grad if grad.dtype is param.dtype else grad.to(at_least_float32(param.dtype)))
 
 
 def _with_norm(rule: Rule) -> Rule:
@@ -52,8 +54,8 @@ def start_average(param: Tensor, position: int = 0) -> Tensor:
 
 
 def _with_average(rule: Rule) -> Rule:
-    average = Buffer(EMA, dtype=at_least_float32, start=start_average)
-    return replace(rule, finish=_average, state=(*rule.state, average), shared=(*rule.shared, "ema_weight"))
+    average = Buffer(EMA, dtype=at_least_float32, start=start_average, in_8_bits=False)
+    return replace(rule, finish=_average, state=(*rule.state, average), shared=(*rule.shared, EMA_WEIGHT))
 
 
 def _composed(options: StepOptions, rule: Rule) -> Rule:
@@ -62,7 +64,7 @@ def _composed(options: StepOptions, rule: Rule) -> Rule:
     if options.needs_norm:
         rule = _with_norm(rule)
     if options.changes_storage:
-        rule = with_storage(rule, options.state_dtype, options.stochastic_rounding, options.rounding_seed)
+        rule = with_storage(rule, options)
     return rule if options.ema_decay is None else _with_average(rule)
 
 
@@ -77,7 +79,9 @@ def composed(rule: Rule, options: StepOptions) -> Rule:
     return rule if options == NO_OPTIONS else rule.derived(options, partial(_composed, options))
 
 
-def shared_scalars(options: StepOptions) -> dict[str, Any]:
-    ema_weight = None if options.ema_decay is None else 1 - float(options.ema_decay)
-    values = {"grad_norm_limit": options.max_grad_norm, "ema_weight": ema_weight}
+def shared_scalars(max_grad_norm: float | None, ema_decay: float | None) -> dict[str, Any]:
+    values = {
+        "grad_norm_limit": max_grad_norm,
+        EMA_WEIGHT: None if ema_decay is None else 1 - float(ema_decay),
+    }
     return {name: value for name, value in values.items() if value is not None}

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from optim_compile.adapters import core
+from optim_compile.lowerings.ir import packing
+from optim_compile.rules.rule import REAL_DTYPES
 
 from . import memory
 
-REAL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 ANY_DIMS = range(1 << 16)
 
 LAZY_VIEW = "it, its gradient or its state is a conjugate or negative view"
@@ -29,6 +30,7 @@ class Extent(IntEnum):
     ROWS = 2
     COLUMNS = 3
     ANY_SHAPE = 4  # The caller answers for its shape.
+    BLOCKS = 5  # These are the blocks of 8-bit codes, in a contiguous vector.
 
 
 class Order(IntEnum):
@@ -48,6 +50,7 @@ class Column(NamedTuple):
     is_written: bool
     source: int
     key: str | None = None
+    is_packed: bool = False  # Only then may it hold integers.
 
 
 class Signature(NamedTuple):
@@ -99,6 +102,9 @@ def _shape_obstacle(extent: Extent, tensor: Tensor, lead: Tensor) -> str | None:
         return None if memory.element_order(tensor) == memory.element_order(lead) else _NO_LAYOUT
     if extent is Extent.ANY_SHAPE:
         return None
+    if extent is Extent.BLOCKS:
+        is_vector = tensor.shape == (packing.block_count(lead.numel()),) and tensor.is_contiguous()
+        return None if is_vector else _MISMATCH
     reduced = lead.dim() - (1 if extent is Extent.ROWS else 2)
     if lead.dim() < 2 or tensor.shape != (*lead.shape[:reduced], 1, *lead.shape[reduced + 1 :]):
         return _MISMATCH
@@ -113,7 +119,7 @@ def obstacle(signature: Signature, row: Sequence[Tensor]) -> str | None:
     lead = row[signature.lead]
     has_lead = signature.columns[signature.lead].extent is Extent.ELEMENTS
     for column, tensor in zip(signature.columns, row):
-        if column.extent is not Extent.ANY_SHAPE and column.dtype not in REAL_DTYPES:
+        if not (column.extent is Extent.ANY_SHAPE or column.is_packed or column.dtype in REAL_DTYPES):
             holder = "a counter in its state" if column.extent is Extent.COUNTER else "it"
             return f"{holder} has a dtype that kernels do not take"
         is_complex = has_lead and lead.is_complex() and column.extent is not Extent.COUNTER

@@ -35,7 +35,7 @@ def _zeros(count: int) -> "array[int]":
 def _described(signature: Signature) -> tuple[list[int], "array[int]", Signature]:
     """The fixed fields of the C++ check's `Table`, and the objects into which they point."""
     columns = array("q")
-    for extent, dtype, is_written, source, key in signature.columns:
+    for extent, dtype, is_written, source, key, _ in signature.columns:
         codes = [native_checks.dtype_code(kind) if kind else -1 for kind in (dtype, _COMPLEX_OF.get(dtype))]
         columns.extend((extent, source, id(key) if key else 0, *codes, dtype.itemsize, is_written))
     _, device, order, dims, takes_real, takes_complex = signature

@@ -84,17 +84,25 @@ class Averaging:
     """
 
     def __init__(
-        self, stepper: Stepper, optimizer: Optimizer, decay: float, has_closure: bool, watches_weights: bool
+        self,
+        stepper: Stepper,
+        optimizer: Optimizer,
+        decays: Callable[[], dict[Tensor, float]],
+        has_closure: bool,
+        watches_weights: bool,
     ) -> None:
+        """`decays` is asked again at the end, since the step may add parameters."""
         state = getattr(optimizer, "state", None)
         if not isinstance(state, MutableMapping | None):
             raise ValueError(f"{stepper.name} cannot take `ema_decay`: its `state` is not a dictionary")
-        self._stepper, self._optimizer, self._decay = stepper, optimizer, decay
+        self._stepper, self._optimizer, self._decays = stepper, optimizer, decays
+        wanted = decays()
         if core.is_capturing():
-            capture.check_averages(optimizer, averages_in(optimizer), has_closure)
+            capture.check_averages(optimizer, wanted.keys() - averages_in(optimizer).keys(), has_closure)
         self._is_dummy = stepper.start_averages(optimizer, states_of(optimizer)) and not has_closure
         params = parameters_of(optimizer)
-        self._trained = [param for param in params if param.requires_grad or param.grad is not None] or params
+        trained = [param for param in params if param.requires_grad or param.grad is not None] or params
+        self._trained = [param for param in trained if param in wanted]
         self._active: set[Tensor] = set()
         self._watches_weights, self._before = watches_weights, Averages()
         if not has_closure:  # A closure replaces the gradients that are here now.
@@ -135,19 +143,19 @@ class Averaging:
             return
         self._watches_weights = False
         self.note_gradients()
-        for param in dict.fromkeys(parameters_of(self._optimizer)):
+        for param, decay in self._decays().items():
             if param in self._active or (
                 param in self._before and not self._before[param].equal(local(param))
             ):
-                self._update_one(param)
+                self._update_one(param, decay)
 
-    def _update_one(self, param: Tensor) -> None:
+    def _update_one(self, param: Tensor, decay: float) -> None:
         average = self._averages.get(param, self._started.get(param))
         if average is None or average.shape != param.shape:  # The step has added or resized it.
             average = start_average(param)
         # The step may have moved the weight, and a class's own `load_state_dict` may have cast the average.
         average = self._averages[param] = average.to(param.device, at_least_float32(param.dtype))
-        average.lerp_(param.to(average.dtype), 1 - self._decay)
+        average.lerp_(param.to(average.dtype), 1 - decay)
 
     def close(self) -> None:
         self._stepper.empty_states = put_averages(self._optimizer, self._averages)
@@ -163,9 +171,9 @@ def averaged(
     watches_weights: bool = False,
 ) -> Any:
     """Calls `step(closure)`, and averages the weights that it leaves unless it raises."""
-    if stepper.options.ema_decay is None:
+    if not stepper.takes_averages:
         return step(closure)
-    averaging = Averaging(stepper, optimizer, stepper.options.ema_decay, closure is not None, watches_weights)
+    averaging = Averaging(stepper, optimizer, stepper.decays, closure is not None, watches_weights)
     try:
         result = step(None if closure is None else averaging.around(closure))
         averaging.update()

@@ -5,7 +5,7 @@ weights at that step are usually about to be replaced, so the average must not s
 average is all negative zeros: that mark needs no key of its own, and survives saving and resharding.
 """
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -56,10 +56,11 @@ def _make_blank(average: Tensor) -> Tensor:
     return average
 
 
-def reserve_averages(optimizer: Optimizer) -> None:
+def reserve_averages(optimizer: Optimizer, is_averaged: Callable[[dict[str, Any]], bool]) -> None:
     """For parameters that have state already, since those get no dummy step."""
+    averaged = {param for group in filter(is_averaged, optimizer.param_groups) for param in group["params"]}
     for param, state in states_of(optimizer):
-        if state and param.requires_grad and EMA not in state:
+        if state and param.requires_grad and param in averaged and EMA not in state:
             state[EMA] = _make_blank(torch.empty_like(param, dtype=at_least_float32(param.dtype)))
 
 

@@ -99,7 +99,8 @@ class ShardedBucket(GatheredBucket):
 
     def _new_launch(self, spec: KernelSpec, kernels: Sequence[Kernel]) -> Launch:
         first_buffer = 2 + len(spec.variant.counter_keys)
-        self._sharded_columns = [0, 1, *range(first_buffer, first_buffer + len(spec.variant.buffer_keys))]
+        buffers = enumerate(spec.variant.buffers, first_buffer)
+        self._sharded_columns = [0, 1, *(column for column, item in buffers if item.per != "block")]
         self._shardings: dict[int, list[object]] = {}
         self._whole_sizes: dict[int, int] = {}
         return Launch(kernels, spec.signature(kernels, is_gathered=True))

@@ -108,7 +108,7 @@ def _check_state(work: Work, uses_kernels: bool, reasons: Mapping[int, str]) -> 
     variants, group_indices = work.variants(), work.group_indices()
     for index in _active(work):
         group, state = work.groups[group_indices[index]], work.states[index]
-        variant = variant_for(variants[group_indices[index]], work.params[index], state)
+        variant = variant_for(variants[group_indices[index]], work.params[index], work.grads[index], state)
         fault = _fault_in_state(work, index, group, variant)
         for key in () if work.params[index].is_cpu else variant.counter_keys:
             if not fault and isinstance(state[key], Tensor) and state[key].is_cpu:
@@ -167,7 +167,16 @@ def check_search(optimizer: Optimizer) -> None:
         raise _refusal_of(optimizer, params[0], "is moved by a search, whose decisions the host takes")
 
 
-def check_options(optimizer: Optimizer, options: StepOptions, backend: str | None, has_closure: bool) -> None:
+def check_conversion(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """For parameters with state, whose group has new options."""
+    for param in params:
+        if not param.is_cpu:
+            raise _refusal_of(optimizer, param, f"would convert its state at each replay; {_STEP_FIRST}")
+
+
+def check_options(
+    optimizer: Optimizer, options: StepOptions, averages: bool, backend: str | None, has_closure: bool
+) -> None:
     """For the options around a step that has no rule."""
     params = _stepped(optimizer, has_closure)
     for param in () if _stands_in_for_card(params, backend) else params:
@@ -175,7 +184,7 @@ def check_options(optimizer: Optimizer, options: StepOptions, backend: str | Non
             raise _refusal_of(optimizer, param, _ON_CPU)
     if params and options.skip_nonfinite:
         raise refusal(optimizer, "without a rule, `skip_nonfinite`", _WAITS)
-    if params and options.ema_decay is not None and _is_on_card(vars(optimizer).get("found_inf")):
+    if params and averages and _is_on_card(vars(optimizer).get("found_inf")):
         raise refusal(optimizer, "without a rule, `ema_decay` under `GradScaler`", _WAITS)
 
 
@@ -185,9 +194,9 @@ def check_start(optimizer: Optimizer, param: Tensor, key: str) -> None:
         raise _refusal_of(optimizer, param, _starts(key))
 
 
-def check_averages(optimizer: Optimizer, averaged: Container[Tensor], has_closure: bool) -> None:
+def check_averages(optimizer: Optimizer, unstarted: Container[Tensor], has_closure: bool) -> None:
     for param in _stepped(optimizer, has_closure):
-        if param not in averaged:
+        if param in unstarted:
             check_start(optimizer, param, EMA)
 
 

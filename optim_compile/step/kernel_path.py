@@ -32,7 +32,7 @@ def scalar_rows(work: Work, has_new_state: bool) -> Sequence[Any]:
     scale = 1.0 if work.grad_scale is None else work.grad_scale
     for is_new in (0.0, 1.0) if has_new_state else (0.0,):
         for group in work.groups:
-            rows += work.rule.scalars_of(group, work.shared)
+            rows += work.scalars_of(group)
             rows += is_new, scale
     if not (places := unusual_places(*map(type, rows))):
         return array("d", rows)

@@ -1,9 +1,9 @@
 """What the code of an optimizer's methods shows about how it steps, without running them."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from optim_compile.adapters.stock_steps import names_in
@@ -33,8 +33,29 @@ def methods_naming(classes: Iterable[type], *names: str) -> set[str]:
     }
 
 
+def _own_classes(cls: type) -> list[type]:
+    return [
+        base for base in cls.__mro__ if not base.__module__.startswith(("torch.optim.", "optim_compile."))
+    ]
+
+
 @cache
 def stepping_methods(cls: type) -> set[str]:
     """Those that may call the `step` of some optimizer. Torch's methods and ours do not count."""
-    packages = ("torch.optim.", "optim_compile.")
-    return methods_naming((base for base in cls.__mro__ if not base.__module__.startswith(packages)), "step")
+    return methods_naming(_own_classes(cls), "step")
+
+
+def _strings(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple | frozenset):
+        for part in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _strings(part)
+
+
+@cache
+def strings_in_methods(cls: type) -> frozenset[str]:
+    """The keys that it may look up in its groups. Its constructor only makes those, and does not count."""
+    methods = (x for base in _own_classes(cls) for name, x in vars(base).items() if name != "__init__")
+    functions = (inspect.unwrap(method) for method in methods if type(method) is FunctionType)
+    return frozenset(text for each in functions for text in _strings(getattr(each, "__code__", None)))

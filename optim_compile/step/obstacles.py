@@ -26,13 +26,13 @@ def refuse_fused_on_meta(group: Group, param: Tensor) -> None:
 
 
 def _sparse_obstacle(work: Work, slot: Slot) -> str | None:
-    if work.rule.finish is not None:
+    if slot.variant.rule.finish is not None:
         return "its gradient is sparse, and its average needs every element"
     if work.grad_scale is not None or not slot.grad.sparse_dim() or not slot.param.numel():
         return "its gradient is sparse, and is scaled, empty or has no sparse dimension"
     if slot.param.is_complex() or not slot.param.is_contiguous():
         return "its gradient is sparse, and it is complex or not contiguous"
-    if work.rule.sparse == "whole" and slot.variant.buffers:
+    if work.rule.sparse == "whole" and slot.variant.unpacked.buffers:
         return "its gradient is sparse, and its state needs every element"
     return None
 
@@ -78,6 +78,7 @@ def spec_for(work: Work, slot: Slot, chosen_backend: str | None) -> KernelSpec |
         param.dtype if slot.variant.rule.tells_complex_from_real else param.dtype.to_real(),
         tuple([slot.state[key].dtype for key in slot.variant.counter_keys]),
         unscales=work.grad_scale is not None,
+        grad_dtype=None if slot.grad.dtype is param.dtype else slot.grad.dtype,
         is_sparse=is_sparse,
         shards=tuple(group.group_name for group in groups_of(param)) if is_sharded else None,
     )

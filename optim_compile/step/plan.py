@@ -191,8 +191,8 @@ class Plan:
 
     def _kind_of(self, slot: Slot) -> tuple[object, ...]:
         """Parameters of one kind usually take the same kernels, so the rule remembers those of the last."""
-        param = slot.param
-        return slot.variant, type(param), param.dtype, param.device, self.backend, self.layout.unscales
+        param, dtypes = slot.param, (slot.param.dtype, slot.grad.dtype)
+        return slot.variant, type(param), dtypes, param.device, self.backend, self.layout.unscales
 
     def _bucket_for(self, spec: KernelSpec | None) -> Bucket | None:
         if spec is None:

@@ -49,6 +49,7 @@ class ProcedureStepper(Stepper):
         uses_kernels = self.uses_kernels(optimizer, is_compiled)
         lists = self._kernels if uses_kernels else EagerLists()
         self.refuse_step_on_average()
+        self.follow_groups(optimizer)
         step = partial(self.procedure.step, optimizer, lists)
         if self.procedure.searches:
             if core.is_capturing():
@@ -59,9 +60,9 @@ class ProcedureStepper(Stepper):
         loss = loss_of(closure)
         if core.is_capturing():
             backend = self.backend if uses_kernels else None
-            capture.check_options(optimizer, self.options, backend, has_closure=False)
+            capture.check_options(optimizer, self.options, self.takes_averages, backend, has_closure=False)
         # Without options, the first launch of a group checks all its tensors before anything uses them.
-        reads_first = len(optimizer.param_groups) > 1 or self.options is not NO_OPTIONS
+        reads_first = len(optimizer.param_groups) > 1 or self.options is not NO_OPTIONS or self.followed
         check_storage = partial(refuse_freed_in, optimizer) if reads_first and uses_kernels else None
         check = partial(self._check_step, optimizer)
         with unfused.Admission(self, optimizer, check, check_storage, gathers=True) as admission:
@@ -89,7 +90,9 @@ class ProcedureStepper(Stepper):
         if options.process_group is not None and self.procedure.searches:
             raise ValueError(f"{self.name} searches on one rank alone, so it cannot take `process_group`")
 
-    def take_uncast_state(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def take_uncast_state(
+        self, group: dict[str, Any], param: Tensor, state: dict[str, Any]
+    ) -> dict[str, Any]:
         if not self.procedure.searches or param.dtype not in FLOAT16:
             return {}
         return {key: state.pop(key) for key in list(state)}  # LBFGS keeps those in float32.

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from optim_compile.adapters.distributed import local
-from optim_compile.rules.new_state import converted_state, initial_state, late_state
-from optim_compile.rules.precision import variant_for
+from optim_compile.rules.new_state import apply_changes, converted_state, initial_state, late_state
+from optim_compile.rules.options import NOISE_COUNTER
+from optim_compile.rules.precision import has_other_dtype, variant_for
 from optim_compile.rules.rule import FLOAT16, Variant
 from optim_compile.runtime.checks import refuse_freed
 from optim_compile.runtime.eligibility import LAZY_VIEW
@@ -26,7 +27,7 @@ class Slot:
     grad: Tensor
     state: dict[str, Any]
     is_new: bool
-    pending: dict[str, Tensor] | None = None  # what `state` holds that the optimizer does not yet
+    pending: dict[str, Any] | None = None  # what `state` holds that the optimizer does not yet
     # Why torch may refuse this update. It then runs eagerly, first and alone, and can be undone.
     risk: str | None = None
 
@@ -74,6 +75,10 @@ def _check_state(work: Work, slot: Slot) -> None:
         if not isinstance(buffer, Tensor) or buffer.shape != wanted:
             whose = "the parameter's shape," if item.per == "element" else "shape"
             raise _refuse_state(work, slot, item.key, f"a tensor of {whose} {tuple(wanted)}")
+        # Packed bits mean nothing in another dtype.
+        if slot.variant.rule.packing and buffer.dtype is not (dtype := item.dtype_for(slot.param.dtype)):
+            name = work.describe(slot.index)
+            raise RuntimeError(f"state {item.key!r} of {name} is {buffer.dtype}, but must be {dtype}")
 
 
 def _risk_in_state(slot: Slot) -> str | None:
@@ -98,7 +103,8 @@ def risk_of(work: Work, slot: Slot) -> str | None:
     param, grad, dtype = slot.param, slot.grad, slot.param.dtype
     _check_kind(work, slot)
     _check_state(work, slot)
-    if grad.shape != param.shape or grad.dtype is not dtype or grad.device != param.device:
+    has_fit_dtype = grad.dtype is dtype or has_other_dtype(grad, param)
+    if grad.shape != param.shape or not has_fit_dtype or grad.device != param.device:
         return "its gradient differs from it in shape, dtype or device"
     if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2:
         return f"it is {dtype}"
@@ -122,7 +128,7 @@ def _slot(work: Work, index: int, group_index: int, variant: Variant, checks_sto
     rule, group, state = variant.rule, work.groups[group_index], own or {}
     is_new = bool(variant.initial_keys) and (lacks_state(variant, own) or id(own) in work.unstarted)
     pending = initial_state(rule, group, work.optimizer.defaults, param, grad) if is_new else {}
-    if rule.can_adopt_state or param.dtype in FLOAT16:
+    if rule.can_adopt_state or param.dtype in FLOAT16 or NOISE_COUNTER in state:  # Codes come with that key.
         if checks_storage:  # State may start from the parameter, or from other state.
             refuse_freed(type(work.optimizer).__name__, (param, *state.values()))
         pending = (
@@ -153,13 +159,17 @@ def gather(
         param, grad, group = work.params[index], work.grads[index], groups[index]
         if grad is None:
             continue
-        variant = variant_for(variants[group], param, work.states[index])
+        variant = variant_for(variants[group], param, grad, work.states[index])
         if id(param) in started:  # a parameter that is listed twice starts once
             slot = Slot(index, group, variant, param, grad, started[id(param)], is_new=False)
         elif (slot := _slot(work, index, group, variant, checks_storage)).pending:
             started[id(param)] = slot.state
         slots.append(slot)
     return slots
+
+
+def _can_hold(old: Tensor | None, new: Tensor | None) -> bool:
+    return old is not None and new is not None and (old.dtype is new.dtype or not new.dim())
 
 
 def commit(work: Work, slots: Iterable[Slot]) -> Callable[[], None]:
@@ -173,11 +183,11 @@ def commit(work: Work, slots: Iterable[Slot]) -> Callable[[], None]:
         state = work.optimizer.state[owner] if own is None else own
         was_unstarted = work.unstarted.pop(id(own), None) is not None
         journal.append((slot.index, own, dict(state), was_unstarted))
-        for key, value in slot.pending.items():
-            if was_unstarted and state.get(key) is not None:  # a compiled function already holds this tensor
-                state[key].copy_(value)
-            else:
-                state[key] = value
+        changes = slot.pending
+        if was_unstarted:  # A compiled function already holds these tensors.
+            held = {key: state[key].copy_(x) for key, x in changes.items() if _can_hold(state.get(key), x)}
+            changes = changes | held
+        apply_changes(state, changes)
         slot.state = work.states[slot.index] = homes[id(slot.param)] = state
 
     def undo() -> None:

@@ -20,8 +20,8 @@ from optim_compile.runtime.backend import Kernel
 from optim_compile.runtime.eligibility import ANY_DIMS, Column, Extent, Order, Signature
 from optim_compile.runtime.kernels import find_kernel, find_traced_kernel
 
-GRAD_POSITION = 0
-_EXTENTS = {"element": Extent.ELEMENTS, "row": Extent.ROWS, "column": Extent.COLUMNS}
+GRAD_POSITION, _PARAM_POSITION = 0, 1
+_EXTENTS = {"element": Extent.ELEMENTS, "row": Extent.ROWS, "column": Extent.COLUMNS, "block": Extent.BLOCKS}
 _KINDS = {"element": Kind.ELEMENTS, "row": Kind.ROWS, "column": Kind.COLUMNS}
 
 
@@ -38,32 +38,44 @@ class KernelSpec(NamedTuple):
     shards: tuple[str, ...] | None = None  # for DTensors, the process groups that divide them
     is_channels_last: bool = False  # set only if the kernel for other layouts will not do
     total: str | None = None  # the kernel gives this total of the rule, and updates nothing
+    grad_dtype: torch.dtype | None = None  # set only if it is not the parameter's
 
     def inputs(self) -> list[Input]:
         """The gradient, then `Slot.written()`, then a row of `scalar_rows`."""
         variant, dtype = self.variant, self.dtype
         counters = zip(variant.counter_keys, self.counter_dtypes)
-        return [
-            Input("grad", Kind.ENTRIES if self.is_sparse else Kind.ELEMENTS, dtype.to_real()),
+        inputs = [
+            Input(
+                "grad", Kind.ENTRIES if self.is_sparse else Kind.ELEMENTS, self.grad_dtype or dtype.to_real()
+            ),
             Input("param", Kind.ELEMENTS, dtype.to_real()),
             *(Input(key, Kind.COUNTER, dtype) for key, dtype in counters),
-            *(Input(item.key, _KINDS[item.per], item.dtype_for(dtype).to_real()) for item in variant.buffers),
-            *(Input(name, Kind.SCALAR) for name in (*variant.rule.scalar_names, "is_new", "grad_scale")),
+        ]
+        for item in variant.buffers:
+            stored = item.dtype_for(dtype).to_real()
+            if item.per == "block":  # Scales follow their codes.
+                inputs.append(Input(item.key, Kind.SCALES, stored, owner=len(inputs) - 1))
+            elif item.key not in variant.unpacked.buffer_keys:
+                inputs.append(Input(item.key, Kind.REST, stored, owner=_PARAM_POSITION))
+            else:
+                inputs.append(Input(item.key, _KINDS[item.per], stored))
+        return inputs + [
+            Input(name, Kind.SCALAR) for name in (*variant.rule.scalar_names, "is_new", "grad_scale")
         ]
 
     def signature(self, kernels: Sequence[Kernel], is_gathered: bool = False) -> Signature:
         """The columns come from the step's gradients, parameters and states, or each from its own list."""
         variant, rule, real = self.variant, self.variant.rule, self.dtype.to_real()
+        grad_extent = Extent.ANY_SHAPE if self.is_sparse else Extent.ELEMENTS
         columns = [
-            Column(Extent.ANY_SHAPE if self.is_sparse else Extent.ELEMENTS, real, self.unscales, 0),
+            Column(grad_extent, self.grad_dtype or real, self.unscales, 0),
             Column(Extent.ELEMENTS, real, True, 1),
         ]
         for key, dtype in zip(variant.counter_keys, self.counter_dtypes):
             columns.append(Column(Extent.COUNTER, dtype, True, 2, key))
         for item in variant.buffers:
-            columns.append(
-                Column(_EXTENTS[item.per], item.dtype_for(self.dtype).to_real(), True, 2, item.key)
-            )
+            stored = item.dtype_for(self.dtype).to_real()
+            columns.append(Column(_EXTENTS[item.per], stored, True, 2, item.key, rule.packing is not None))
         order = Order.DENSE
         if self.is_sparse:  # These two hold the sorted indices, and the entry that belongs to each.
             columns, order = columns + [Column(Extent.ANY_SHAPE, torch.int64, False, 0)] * 2, Order.CONTIGUOUS
@@ -87,9 +99,13 @@ class KernelSpec(NamedTuple):
     @property
     def title(self) -> str:
         flags = (name for name, value in self.variant.flags.items() if value)
+        packing = self.variant.rule.packing
         parts = (
             self.total or "update",
             str(self.dtype).removeprefix("torch."),
+            *([f"{self.grad_dtype} gradients".removeprefix("torch.")] if self.grad_dtype else ()),
+            *["8-bit state"] * bool(packing and packing.coded),
+            *["master weights"] * bool(packing and packing.master),
             *["sparse"] * self.is_sparse,
             *["channels_last"] * self.is_channels_last,
         )
@@ -100,6 +116,13 @@ class KernelSpec(NamedTuple):
         """Only for a rule with a name."""
         form = self.total, self.dtype, self.unscales, self.is_channels_last
         return self.variant.rule.name, self.variant.flags, self.inputs(), form
+
+    def _unpacked(self) -> "KernelSpec":
+        """What the rule itself sees."""
+        packing, variant = self.variant.rule.packing, self.variant.unpacked
+        if packing is None or packing.master is None:
+            return self._replace(variant=variant)
+        return self._replace(variant=variant, dtype=torch.float32, grad_dtype=self.grad_dtype or self.dtype)
 
     def _run(self, tensors: list[Tensor], watch: Watch) -> list[Tensor]:
         variant, keys = self.variant, self.variant.state_keys
@@ -134,7 +157,7 @@ class KernelSpec(NamedTuple):
         from optim_compile.lowerings.ir.tracing import lower_update
 
         with rewound() as watch:
-            program = lower_update(lambda tensors: self._run(tensors, watch), self.inputs())
+            program = lower_update(lambda tensors: self._unpacked()._run(tensors, watch), self.inputs())
         if watch.has_drawn:
             raise LoweringError(DRAWS)
         if self.total and program.stores:

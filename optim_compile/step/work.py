@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.ranks.agreement import Agreement
+from optim_compile.rules.group_options import GroupRules
 from optim_compile.rules.options import StepOptions
 from optim_compile.rules.rule import Group, Rule, Variant
 
@@ -39,10 +40,17 @@ class Work:
     unstarted: dict[int, Any]
     agreement: Agreement | None = None  # It is there if other ranks take part in this step.
     has_advanced_clocks: bool = False
+    group_rules: GroupRules | None = None  # It is there if a group overrides an option.
 
     def variants(self) -> list[Variant]:
         """Of each group."""
-        return list(map(self.rule.variant_of, self.groups))
+        if self.group_rules is None:
+            return list(map(self.rule.variant_of, self.groups))
+        return [self.group_rules.rule_of(group).variant_of(group) for group in self.groups]
+
+    def scalars_of(self, group: Group) -> list[Any]:
+        shared = self.shared if self.group_rules is None else self.group_rules.shared_of(group, self.shared)
+        return self.rule.scalars_of(group, shared)
 
     def is_decided_alone(self) -> bool:
         """False if a total or another rank has yet to say whether the step is taken."""

@@ -306,6 +306,22 @@ def test_prepare_keeps_narrow_state_and_a_wide_average(accelerate, dtype):
     assert ours.skipped_steps == 1
 
 
+@pytest.mark.parametrize(("dtype", "scaled"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_prepare_keeps_packed_state_and_a_groups_options(accelerate, dtype, scaled):
+    def make():
+        model = nn.ParameterList(make_params([(70, 70), (7,)], dtype))
+        groups = [{"params": [model[0]], "state_dtype": torch.int8}, {"params": [model[1]], "ema_decay": 0.5}]
+        return model, oc.compile(adamw(groups), master_weights=True)
+
+    (model, ours), (other, untouched) = make(), make()
+    for seed in range(3):
+        step(wrapper := prepare(accelerate, ours, scaled=scaled), seed)
+        step(untouched, seed)
+    assert_equal(snapshot(ours), snapshot(untouched))
+    assert_equal(oc.master_state_dict(wrapper, model), oc.master_state_dict(untouched, other))
+    assert ours.state[model[0]]["exp_avg"].dtype is torch.int8
+
+
 def test_options_outlive_a_stock_checkpoint(accelerate):
     stock = adamw()
     step(stock, 0)
@@ -405,6 +421,28 @@ def test_trainer_keeps_its_decay_groups_with_our_class_and_options(transformers,
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
     average = oc.ema_state_dict(ours.optimizer, ours.model)["linear.weight"]
     assert_equal(average, ours.optimizer.state[ours.model.linear.weight]["param_ema"])
+
+
+def test_trainer_resumes_packed_state_bit_for_bit(transformers, folder):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return {"loss": (super().forward(x.bfloat16()).float() - 1).square().mean()}
+
+    def fit(resume=None):
+        inputs = trainer_inputs(transformers, folder, max_grad_norm=0)
+        inputs["args"].save_strategy, inputs["args"].save_steps = "steps", 2
+        options = {"lr": 0.05, "fused": True, "state_dtype": torch.int8, "master_weights": True}
+        trainer = transformers.Trainer(
+            Wide(4, 1024, dtype=torch.bfloat16), **inputs, optimizer_cls_and_kwargs=(oc.AdamW, options)
+        )
+        trainer.train(resume)
+        return trainer.optimizer
+
+    unbroken = fit()
+    with kernels(2):
+        resumed = fit(f"{folder}/checkpoint-2")
+    assert_equal(snapshot(resumed), snapshot(unbroken))
+    assert snapshot(resumed)[0]["exp_avg"].dtype is torch.int8
 
 
 @pytest.mark.parametrize("is_built_later", [False, True])

@@ -186,6 +186,16 @@ def test_state_read_and_written_before(name):
     run_both(train, name, **({"dampening": 0.5} if takes(name, "dampening") else {}))
 
 
+def test_a_counter_and_a_scalar_weight_read_before(graphs):
+    def train(optimizer, params, value):
+        old = [optimizer.state[params[0]]["step"] + 1, params[1] * 2] if params[0] in optimizer.state else []
+        optimizer.step()
+        return old
+
+    run_both(train, make=lambda device: make_params([(5, 3), ()], device=device))
+    assert graphs() == 2
+
+
 def test_state_cleared_before():
     def train(optimizer, params, value):
         optimizer.state.clear()

@@ -10,6 +10,7 @@ from support import every_optimizer, fullest_config, make_params, stateful
 
 import optim_compile as oc
 from optim_compile.lowerings.ir.stages import Schedule
+from optim_compile.rules.precision import variant_for
 from optim_compile.rules.transforms import GRAD_SQUARE
 from optim_compile.runtime import cpp_backend, cpp_compiler
 from optim_compile.step.spec import KernelSpec
@@ -52,9 +53,17 @@ def test_the_cpp_loop_is_vectorised(name, dtype, monkeypatch, tmp_path):
     assert_vectorised(spec_of(fullest(name), "cpp", dtype), monkeypatch, tmp_path)
 
 
+def packed_spec(backend, dtype):
+    optimizer = oc.AdamW(make_params([(5000,)], dtype), state_dtype=torch.int8, master_weights=True)
+    (group,) = optimizer.param_groups
+    variant = variant_for(optimizer._stepper.rule.variant_of(group), group["params"][0], None, None)
+    return KernelSpec(variant, backend, torch.device("cpu"), dtype, (torch.float32, torch.float64), False)
+
+
 OPTIONS = {"max_grad_norm": 1.0, "ema_decay": 0.9, "state_dtype": torch.bfloat16, "stochastic_rounding": True}
 STAGED = {
     "options": lambda *form: spec_of(oc.AdamW(make_params(), **OPTIONS), *form),
+    "packed": packed_spec,
     "norm": lambda *form: STAGED["options"](*form)._replace(total=GRAD_SQUARE),
     "adafactor": lambda *form: spec_of(oc.Adafactor(make_params()), *form),
     "channels_last": lambda *form: STAGED["adafactor"](*form)._replace(is_channels_last=True),

@@ -13,8 +13,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import two_ranks as example
 from rank_cases import Cases, close, equal
-from support import Recipe, make_params, set_grads
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from support import Recipe, count_kernels, make_params, set_grads, step_checked
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -258,6 +259,182 @@ def narrow_state_on_the_eager_path(_):
     train(model, optimizer, range(2), kernels=False)
     train(other, fused, range(2))
     close(weights(model), weights(other), atol=1e-4)
+
+
+PACKED = {"state_dtype": torch.int8, "master_weights": True}
+# Uneven, with an empty shard, by columns, replicated, plain, and too small for 8 bits.
+LARGE_SHAPES = [(65, 67), (1, 4100), (67, 65), (64, 64), (64, 65), (5, 3)]
+
+
+def large_model(is_sharded=True, dtype=torch.bfloat16):
+    placements = [*PLACEMENTS, Shard(0)] if is_sharded else [None] * len(LARGE_SHAPES)
+    values = (param.detach().bfloat16().to(dtype) for param in make_params(LARGE_SHAPES))
+    return torch.nn.ParameterList([Parameter(placed(*pair)) for pair in zip(values, placements)])
+
+
+def train_large(model, optimizer, seeds, kernels=False):
+    """The gradients are the same for any dtype and sharding."""
+    for seed in seeds:
+        set_grads(plain := make_params(LARGE_SHAPES, torch.bfloat16), seed)
+        for param, source in zip(model, plain):
+            param.grad = placed(source.grad.to(param.dtype), getattr(param, "placements", [None])[0])
+        with count_kernels() as launches:
+            optimizer.step()
+        assert bool(launches.kernels) == kernels
+        optimizer.zero_grad()
+    return optimizer
+
+
+def masters(optimizer, model):
+    return list(map(whole, oc.master_state_dict(optimizer, model).values()))
+
+
+def whole_state(optimizer):
+    return [{key: whole(x) for key, x in state.items()} for state in optimizer.state_dict()["state"].values()]
+
+
+@case("AdamW fused", "AdamW foreach", "Lamb fused", "Lamb for-loop", "Adafactor for-loop")
+def packed_shards_follow_one_float32_process(variant):
+    name, path = variant.split()
+    arguments = {"lr": 0.01, "max_grad_norm": 50.0}
+    wide, start = (large_model(is_sharded=False, dtype=torch.float32) for _ in range(2))
+    expected = train_large(wide, getattr(oc, name)(wide.parameters(), **arguments), range(3))
+    arguments |= {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
+    for options in [PACKED] if path == "fused" else [PACKED, {"master_weights": True}]:
+        model = large_model()
+        optimizer = getattr(oc, name)(model.parameters(), **arguments, **options)
+        train_large(model, optimizer, range(3), kernels=path == "fused")
+        close(optimizer.grad_norm, expected.grad_norm)
+        for ours, theirs, before in zip(masters(optimizer, model), wide, start):
+            assert torch.dist(ours, theirs) < (0.1 if options is PACKED else 1e-4) * torch.dist(
+                theirs, before
+            )
+        if options is PACKED and name != "Adafactor":
+            assert [optimizer.state[p]["exp_avg"].dtype for p in model] == [torch.int8] * 5 + [torch.float32]
+
+
+def packed_run(is_sharded=True, fused=True):
+    model = large_model(is_sharded)
+    return model, oc.AdamW(model.parameters(), lr=0.01, max_grad_norm=50.0, fused=fused, **PACKED)
+
+
+def load_checkpoint(model, optimizer, folder, options=None, **keywords):
+    loaded = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer, options=options)))
+    dcp.load(loaded, checkpoint_id=folder, **keywords)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=loaded["model"],
+        optim_state_dict=loaded["optimizer"],
+        options=options,
+    )
+
+
+@case("nested", "flattened", "full")
+def packed_shards_resume_bit_for_bit(form):
+    fused = form == "nested"
+    (model, optimizer), (other, resumed) = (packed_run(fused=fused) for _ in range(2))
+    train_large(model, optimizer, range(2), fused)
+    options = StateDictOptions(
+        flatten_optimizer_state_dict=form == "flattened", full_state_dict=form == "full"
+    )
+    weights, state = get_state_dict(model, optimizer, options=options)
+    if form == "full":
+        weights, state = copy.deepcopy((weights, state))
+        set_state_dict(other, resumed, model_state_dict=weights, optim_state_dict=state, options=options)
+    else:
+        dcp.save({"model": weights, "optimizer": state}, checkpoint_id=FOLDER / form)
+        load_checkpoint(other, resumed, FOLDER / form, options)
+        torch.save(
+            [masters(optimizer, model), whole_state(optimizer)], FOLDER / f"{form}{dist.get_rank()}.pt"
+        )
+    for pair in ((model, optimizer), (other, resumed)):
+        train_large(*pair, [2], fused)
+    equal(
+        [masters(resumed, other), whole_state(resumed)], [masters(optimizer, model), whole_state(optimizer)]
+    )
+
+
+@case("one process")
+def packed_shards_load_from_another_number_of_ranks(_):
+    (model, optimizer), (other, resumed) = packed_run(is_sharded=False, fused=False), packed_run()
+    state = get_state_dict(model, train_large(model, optimizer, range(2)))
+    folder = FOLDER / f"alone{dist.get_rank()}"
+    dcp.save(dict(zip(("model", "optimizer"), state)), checkpoint_id=folder, no_dist=True)
+    dist.barrier()
+    load_checkpoint(other, resumed, FOLDER / "alone0")
+    equal(masters(resumed, other), masters(optimizer, model))
+    # The blocks are others now, so a value far below the largest of its block may move.
+    torch.testing.assert_close(whole_state(resumed), whole_state(optimizer), rtol=0, atol=1e-5)
+    train_large(other, resumed, [2], kernels=True)
+
+
+@case("ddp", "fsdp2")
+def a_packed_model_trains_alike_on_all_ranks(stack):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(65, 67), torch.nn.Linear(67, 1)).bfloat16()
+    model = example.DistributedDataParallel(model) if stack == "ddp" else example.fully_shard(model)
+    optimizer = oc.AdamW(model.parameters(), lr=0.01, max_grad_norm=50.0, fused=True, **PACKED)
+    torch.manual_seed(dist.get_rank())
+    inputs, losses = torch.randn(8, 65, dtype=torch.bfloat16), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append((model(inputs) - 10).square().mean())
+        losses[-1].backward()
+        step_checked(optimizer, "fused", optimizer.step)
+    with torch.no_grad():
+        model(inputs)  # FSDP2 now holds gathered weights.
+    dist.all_gather_object(both := [None, None], masters(optimizer, model))
+    equal(*both)
+    assert losses[-1] < losses[0] and not both[0][0].equal(both[0][0].bfloat16().float())
+
+
+def packed_zero(how, **options):
+    model = large_model(is_sharded=False)
+    groups = [{"params": list(model)[:3]}, {"params": list(model)[3:], "state_dtype": torch.float32}]
+    if how == "ours":
+        return model, ZeroRedundancyOptimizer(groups, oc.AdamW, lr=0.01, **options)
+    return model, oc.compile(ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=0.01), **options)
+
+
+def zeros_checkpoint(optimizer):
+    optimizer.consolidate_state_dict()
+    dist.broadcast_object_list(saved := [optimizer.state_dict() if dist.get_rank() == 0 else None])
+    return copy.deepcopy(saved[0])
+
+
+def moment_dtypes(zero):
+    return [
+        {zero.optim.state[p]["exp_avg"].dtype for p in group["params"]} for group in zero.optim.param_groups
+    ]
+
+
+@case("ours", "compiled")
+def zero_resumes_packed_state_and_gathers_master_weights(how):
+    (model, optimizer), (other, resumed) = (packed_zero(how, **PACKED) for _ in range(2))
+    train_large(model, optimizer, range(2), how == "compiled")
+    other.load_state_dict(model.state_dict())
+    resumed.load_state_dict(zeros_checkpoint(optimizer))
+    assert moment_dtypes(resumed) == [{torch.int8}, {torch.float32}]
+    for pair in ((model, optimizer), (other, resumed)):
+        train_large(*pair, [2], how == "compiled")
+    equal(masters(resumed.optim, other), masters(optimizer, model))
+    wide = large_model(is_sharded=False, dtype=torch.float32)
+    train_large(wide, torch.optim.AdamW(wide.parameters(), lr=0.01), range(3))
+    close(masters(optimizer, model)[3:], [param.detach() for param in wide][3:])
+
+
+@case("keywords")
+def the_groups_of_zero_shadow_no_option(_):
+    model, optimizer = packed_zero("ours", **PACKED)
+    saved = zeros_checkpoint(train_large(model, optimizer, [0]))
+    oc.set_options(optimizer, state_dtype=torch.bfloat16)
+    assert moment_dtypes(train_large(model, optimizer, [1])) == [{torch.bfloat16}, {torch.float32}]
+    saved["param_groups"][0]["state_dtype"] = torch.int8
+    other, plain = packed_zero("ours")
+    plain.load_state_dict(saved)
+    assert moment_dtypes(train_large(other, plain, [1])) == [{torch.bfloat16}, {torch.float32}]
+    assert not any("param_remainder" in state for state in plain.optim.state.values())
 
 
 if __name__ == "__main__":

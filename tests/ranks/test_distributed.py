@@ -24,3 +24,10 @@ def test_every_case_on_two_ranks_and_then_their_checkpoint_on_one(tmp_path):
     torch.testing.assert_close(actual, torch.load(tmp_path / "whole0.pt"), rtol=0, atol=0)
     assert optimizer.skipped_steps.item() == 1 and optimizer.param_groups[0]["lr"] == 0.01
     on_two_ranks.train(model, optimizer, [4], ranks=[0, 1])
+
+    model, optimizer = on_two_ranks.packed_run(is_sharded=False)
+    on_two_ranks.load_checkpoint(model, optimizer, tmp_path / "nested", no_dist=True)
+    masters, state = torch.load(tmp_path / "nested0.pt")
+    torch.testing.assert_close(on_two_ranks.masters(optimizer, model), masters, rtol=0, atol=0)
+    torch.testing.assert_close(on_two_ranks.whole_state(optimizer), state, rtol=0, atol=1e-5)
+    on_two_ranks.train_large(model, optimizer, [2], kernels=True)

@@ -337,8 +337,8 @@ def test_what_cannot_work_is_refused(make, options, error, message):
 
 
 def test_an_option_in_a_group_is_not_silently_ignored():
-    with pytest.warns(UserWarning, match="`ema_decay` applies to the whole optimizer"):
-        oc.Adam([{"params": make_params(), "ema_decay": 0.9}])
+    with pytest.warns(UserWarning, match="`max_grad_norm` applies to the whole optimizer"):
+        oc.Adam([{"params": make_params(), "max_grad_norm": 0.9}])
 
 
 @pytest.mark.gpu

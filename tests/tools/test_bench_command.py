@@ -90,6 +90,20 @@ def test_torchs_recipe_does_what_our_options_do(option, path):
     torch.testing.assert_close(*sides)
 
 
+def test_torchs_recipe_for_master_weights_does_what_ours_do():
+    sides, cell = (
+        [make_params(dtype=torch.bfloat16) for _ in range(2)],
+        Cell("SGD", "rl", "bfloat16", option="master"),
+    )
+    for params, path in zip(sides, ("for-loop", "torch-for-loop")):
+        _, step = Algorithm.named("SGD", {"lr": 1e-3}).builder(path, cell)(params)
+        for _ in range(30):
+            set_grads(params, 0)
+            step()
+    torch.testing.assert_close(*sides, rtol=0, atol=0)
+    assert not sides[0][0].equal(make_params(dtype=torch.bfloat16)[0])
+
+
 def test_layouts_are_what_they_say_and_gradients_take_turns():
     workload, buffers = workload_of("rl", layout="misaligned"), []
     for _ in range(3):

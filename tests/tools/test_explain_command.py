@@ -55,6 +55,20 @@ def test_a_class_with_arguments_a_parameter_set_and_a_scheduler(run, tmp_path):
     assert (tmp_path / "page.html").read_text(encoding="utf-8").startswith("<!doctype html>")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "torch.optim:AdamW --option int8-state+master",
+        "optim_compile:AdamW --arg state_dtype=torch.int8 --arg master_weights=True",
+    ],
+)
+def test_a_class_with_packed_storage(words, capsys):
+    assert main(["explain", *words.split(), "--dtype", "bfloat16", "--steps", "3", "--json"]) == 0
+    (report,) = json.loads(capsys.readouterr().out)
+    assert report["mismatch"] is None
+    assert sum("8-bit state, master weights" in kernel["name"] for kernel in report["kernels"]) == 1
+
+
 def test_a_report_prints_on_an_ascii_terminal(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     assert main(["explain", "faulty:CounterAsIndex"]) == 0

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optim_compile.rules.new_state import initial_state, late_state
+from optim_compile.rules.precision import variant_for
+from optim_compile.rules.rule import Group, Variant
 from optim_compile.step.stepper import optimizer_of
+from optim_compile.step.work import Work
 
 
 class Layout(NamedTuple):
@@ -16,13 +20,14 @@ class Layout(NamedTuple):
 
     group_sizes: list[int]
     active: list[int]  # the parameters with a gradient
-    states: list[tuple[int, list[str], bool]]  # (parameter, keys, just created)
+    states: list[tuple[int, list[str], bool, list[str]]]  # (parameter, keys, just created, keys to fill)
     scalars: list[tuple[int, str]]  # (group, key)
     flags: list[tuple[int, str, Any]]  # (group, key, value)
     has_grad_scale: bool
     has_found_inf: bool
     complex_written: list[int]
     complex_read: list[int]
+    paired: list[int]  # the written tensors that stand for their first element
 
 
 @lru_cache(maxsize=256)
@@ -68,10 +73,45 @@ def _fit(items: list[Any], length: int, filler: Any) -> list[Any]:
     return items if len(items) == length else (items + [filler] * length)[:length]
 
 
+@torch.no_grad()
+def fresh_state(work: Work, index: int, group: Group, variant: Variant) -> dict[str, Tensor]:
+    """All the state of a parameter before its first step."""
+    rule, param = variant.rule, work.params[index]
+    return initial_state(rule, group, work.optimizer.defaults, param) | late_state(
+        rule, group, param, index, {}
+    )
+
+
+def _fill(work: Work, blanks: dict[int, dict[str, Tensor]]) -> None:
+    """The graph has only allocated these, since what a parameter needs depends on more than it can trace."""
+    variants, groups = work.variants(), work.group_indices()
+    for index, tensors in blanks.items():
+        variant = variant_for(variants[groups[index]], work.params[index], work.grads[index], None)
+        fresh = fresh_state(work, index, work.groups[groups[index]], variant)
+        for key, tensor in tensors.items():
+            tensor.copy_(fresh[key]) if key in fresh else tensor.zero_()
+
+
+def _hand_back(state: dict[str, Any], tensors: dict[str, Tensor], own: dict[str, Any] | None) -> None:
+    """The graph's tensors may be temporaries, so the optimizer's own state must never get one."""
+    for key, value in state.items():
+        given = tensors.get(key)
+        if given is not None and (given.dtype is value.dtype or not given.dim()):
+            if value is not given:  # a counter that moved to the kernel's device
+                given.copy_(value)
+        elif own is not None:  # An option has added it, or has changed its form.
+            own[key] = value
+    for key in tensors.keys() - state.keys() if own else ():
+        own.pop(key, None)  # type: ignore[union-attr]
+
+
 def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], layout_text: str) -> None:
     """The update on the graph's own tensors, which may be temporaries; the rest is the optimizer's."""
     optimizer, layout = _unpatched(handle), _parse(layout_text)
     work = optimizer._stepper.work(optimizer)
+    written = list(written)
+    for position in layout.paired:
+        written[position] = written[position][0]
     next_written, next_read = _reader(written, layout.complex_written), _reader(read, layout.complex_read)
 
     # The function may have added groups or parameters, which the optimizer does not have yet.
@@ -84,14 +124,18 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
         work.grads[index] = next_written() if layout.has_grad_scale else next_read()
     for group, key in layout.scalars:
         work.groups[group][key] = (next_read(), next_read()) if key in work.rule.pairs else next_read()
+        if key == "ema_decay" and key not in work.rule.scalars:
+            work.groups[group][key] = float(work.groups[group][key])
     for group, key, value in layout.flags:
         work.groups[group][key] = value
     work.grad_scale = next_read() if layout.has_grad_scale else None
     work.found_inf = next_read() if layout.has_found_inf else None
 
-    given = []
-    for index, keys, is_created in layout.states:
+    given, blanks = [], {}
+    for index, keys, is_created, blank_keys in layout.states:
         tensors = {key: next_written() for key in keys}
+        if blank_keys:
+            blanks[index] = {key: tensors[key] for key in blank_keys}
         own, work.states[index] = work.states[index], dict(tensors)
         if is_created or id(own) in work.unstarted:
             work.unstarted[id(work.states[index])] = work.states[index]
@@ -99,14 +143,14 @@ def _update_given(handle: Tensor, written: list[Tensor], read: list[Tensor], lay
     for settings in work.groups if work.rule.clock else ():
         settings[work.rule.clock] = next_written()
     try:
+        if blanks:
+            _fill(work, blanks)
         optimizer._stepper.update(work, uses_kernels=True)
     finally:
         for own, tensors, state in given:
             if work.unstarted.pop(id(state), None) is None:
                 work.unstarted.pop(id(own), None)
-            for key, tensor in tensors.items():
-                if state[key] is not tensor:  # a counter that moved to the kernel's device
-                    tensor.copy_(state[key])
+            _hand_back(state, tensors, own)
 
 
 def _nothing(*args: object) -> None:

@@ -55,6 +55,7 @@ class StepInParts:
     def __init__(self, optimizer: Any, paths: Paths, is_compiled: bool) -> None:
         self._paths, stepper = paths, optimizer._stepper
         self.uses_kernels = stepper.uses_kernels(optimizer, is_compiled)
+        stepper.follow_groups(optimizer)
         self._work = work = self._list_work(optimizer)
         self._state, self._settings = optimizer.state, _settings_of(work)
         self._parts_on: dict[int, int] = {}  # It counts them by the index of their device.

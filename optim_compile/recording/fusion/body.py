@@ -13,7 +13,7 @@ from optim_compile.lowerings.cpp import ops as cpp_ops
 from optim_compile.lowerings.ir.program import Domain, Input, Kind, LoweringError, Program
 from optim_compile.lowerings.triton import ops as triton_ops
 from optim_compile.polyfills.mode import PolyfillMode
-from optim_compile.runtime.eligibility import REAL_DTYPES
+from optim_compile.rules.rule import REAL_DTYPES
 
 from . import elementwise, reducing
 from .forms import NumberSlot, TensorSlot

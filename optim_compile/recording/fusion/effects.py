@@ -12,7 +12,7 @@ from torch import Tensor
 from optim_compile.adapters import dispatching, tracing
 from optim_compile.errors import first_line
 from optim_compile.lowerings.cpp import maths
-from optim_compile.runtime.eligibility import REAL_DTYPES
+from optim_compile.rules.rule import REAL_DTYPES
 
 from . import elementwise, reducing
 from .elementwise import Call

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from optim_compile.lowerings.ir.program import Domain
-from optim_compile.runtime.eligibility import REAL_DTYPES
+from optim_compile.rules.rule import REAL_DTYPES
 
 from .layout import Layout
 from .tape import Cell, Op, Tape

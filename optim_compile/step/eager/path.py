@@ -143,7 +143,10 @@ class EagerPath:
         # Not worth remembering while the set of gradients keeps changing.
         active, last_active = [slot.index for slot in slots], self._last_active
         self._last_active = active
-        stand_alone = (s.risk or s.grad.layout is not torch.strided or needs_gathering(s) for s in slots)
+        stand_alone = (
+            s.risk or s.variant.rule.packing or s.grad.layout is not torch.strided or needs_gathering(s)
+            for s in slots
+        )
         if active == last_active and not _shares_dtensors(work) and not any(stand_alone):
             self._checked = _Checked(work, variants, slots)
         return skipped

@@ -47,6 +47,7 @@ def _try(work: Work, variant: Variant, group: int) -> bool:
         grads=list(map(torch.clone, params)),
         states=[None] * len(params),
         grad_scale=None,
+        group_rules=None,
     )
     slots = gather(trial, [variant])
     cards = [] if device.type in ("cpu", "meta") else [device]

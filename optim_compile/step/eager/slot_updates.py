@@ -20,12 +20,13 @@ from optim_compile.adapters.distributed import (
     whole,
 )
 from optim_compile.ranks.agreement import Agreement, Part
-from optim_compile.rules.rule import Group, Hypers, Variant, is_on_host
+from optim_compile.rules.rule import GRAD_SQUARE, Group, Hypers, Variant, is_on_host
 
 from ..slots import Slot, is_expanded
 from ..totals import is_additive, share_of
 from ..work import Work
 from .batch import Batch, total, update, update_alone, update_gathered
+from .unpacking import in_portions, unpacked, updating
 
 
 class Settings(NamedTuple):
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(work: Work, group: int, variant: Variant) -> Settings:
-    scalars, has_tensors = work.rule.scalars_of(work.groups[group], work.shared), False
+    scalars, has_tensors = work.scalars_of(work.groups[group]), False
     for index, value in enumerate(scalars):
         if not isinstance(value, Tensor):
             scalars[index] = value + 0.0  # also refuses what is not a number
@@ -58,9 +59,8 @@ def partition(slots: Sequence[Slot]) -> list[list[Slot]]:
     for slot in slots:
         on_host = tuple(is_on_host(slot.state[key]) for key in slot.variant.counter_keys)
         mesh = getattr(slot.param, "device_mesh", None)  # a foreach op takes DTensors of one mesh only
-        parts[
-            slot.group, slot.variant, mesh, slot.param.device, slot.param.dtype, slot.is_new, on_host
-        ].append(slot)
+        dtypes = slot.param.dtype, slot.grad.dtype
+        parts[slot.group, slot.variant, mesh, slot.param.device, dtypes, slot.is_new, on_host].append(slot)
     return list(parts.values())
 
 
@@ -105,7 +105,7 @@ def _unscale(work: Work, slots: Sequence[Slot]) -> None:
 
 
 def needs_gathering(slot: Slot) -> bool:
-    return is_dtensor(slot.param) and any(item.per != "element" for item in slot.variant.buffers)
+    return is_dtensor(slot.param) and any(item.per in ("row", "column") for item in slot.variant.buffers)
 
 
 def _cannot_reduce_shards(slot: Slot) -> bool:
@@ -144,7 +144,7 @@ def announce(work: Work, agreement: Agreement, slots: Sequence[Slot], eager: Col
         if slot.risk and slot.index not in misplaced and local(slot.param).numel():
             # Only local tensors, so that the trial issues no collective. A shard's rows and columns do
             # not fit those of its state, but one element does.
-            trial = _viewed(slot, _corner if needs_gathering(slot) else local)
+            trial = _viewed(unpacked(slot), _corner if needs_gathering(slot) else local)
             with torch.no_grad(), _undone_on_error(work, [trial]) as undo:
                 update_alone(_batch([trial]), *settings[slot.group, slot.variant])
                 undo()
@@ -166,7 +166,14 @@ def total_of_batches(work: Work, batches: Iterable[tuple[int, Batch]], name: str
 def _total_of(work: Work, slots: Sequence[Slot], name: str) -> Iterator[Part]:
     parts = [[slot] for slot in slots if _stands_alone(slot)]
     parts += partition([slot for slot in slots if not _stands_alone(slot)])
-    return total_of_batches(work, ((part[0].group, _batch(part)) for part in parts), name)
+    portions = (portion for part in parts for portion in in_portions(part))
+    batches = ((part[0].group, _batch([_readable(slot, name) for slot in part])) for part in portions)
+    return total_of_batches(work, batches, name)
+
+
+def _readable(slot: Slot, name: str) -> Slot:
+    """The gradient norm reads nothing that is packed."""
+    return slot if name == GRAD_SQUARE else unpacked(slot)
 
 
 def total_of_slots(work: Work, slots: Sequence[Slot], name: str) -> Iterator[Part]:
@@ -178,7 +185,8 @@ def total_of_slots(work: Work, slots: Sequence[Slot], name: str) -> Iterator[Par
     by_copies, is_whole = defaultdict(list), not is_additive(name)
     for slot in slots:
         if slot.index in (agreement.in_turn if is_whole else agreement.misplaced):
-            batch = _batch([_viewed(slot, whole) if _cannot_reduce_shards(slot) else slot])
+            plain = unpacked(slot)  # No collective can send a remainder.
+            batch = _batch([_viewed(plain, whole) if _cannot_reduce_shards(slot) else plain])
             hypers = settings_of(work, slot.group, slot.variant).hypers
             yield share_of(
                 work, slot.index, total(batch, name, hypers, work.grad_scale, False), is_whole=True
@@ -191,6 +199,14 @@ def total_of_slots(work: Work, slots: Sequence[Slot], name: str) -> Iterator[Par
         )
 
 
+def _update_with(update: Callable[..., None], slots: Sequence[Slot], *arguments: object) -> None:
+    if slots[0].variant.rule.packing is None:
+        return update(_batch(slots), *arguments)
+    for portion in in_portions(slots):
+        with updating(portion) as copies:
+            update(_batch(copies), *arguments)
+
+
 def update_slots(work: Work, slots: Sequence[Slot]) -> None:
     settings = _settings_by_kind(work, slots)
     if work.agreement is not None and (in_turn := work.agreement.in_turn):
@@ -198,23 +214,23 @@ def update_slots(work: Work, slots: Sequence[Slot]) -> None:
         for slot in (slot for slot in slots if slot.index in in_turn):
             _unscale(work, [slot])
             update_one = update_gathered if _cannot_reduce_shards(slot) else update_alone
-            update_one(_batch([slot]), *settings[slot.group, slot.variant])
+            _update_with(update_one, [slot], *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if slot.index not in in_turn]
     if risky := [slot for slot in slots if slot.risk]:
         with _undone_on_error(work, risky):
             _unscale(work, risky)
             for slot in risky:
-                update_alone(_batch([slot]), *settings[slot.group, slot.variant])
+                _update_with(update_alone, [slot], *settings[slot.group, slot.variant])
         slots = [slot for slot in slots if not slot.risk]
     _unscale(work, slots)
     together = []
     for slot in slots:
         if slot.grad.is_sparse:
-            update_alone(_batch([slot]), *settings[slot.group, slot.variant])
+            _update_with(update_alone, [slot], *settings[slot.group, slot.variant])
         elif needs_gathering(slot):
-            update_gathered(_batch([slot]), *settings[slot.group, slot.variant])
+            _update_with(update_gathered, [slot], *settings[slot.group, slot.variant])
         else:
             together.append(slot)
     for part in partition(together):
         group, foreach = part[0].group, uses_foreach(work.groups[part[0].group], part[0].param)
-        update(_batch(part), *settings[group, part[0].variant], foreach)
+        _update_with(update, part, *settings[group, part[0].variant], foreach)

@@ -66,10 +66,14 @@ def positive(text: str) -> int:
 
 def keyword(text: str) -> tuple[str, object]:
     name, _, value = text.partition("=")
+    if value.startswith("torch.") and value.removeprefix("torch.") in (*DTYPES, "int8"):
+        return name, pkgutil.resolve_name(value)
     try:
         return name, ast.literal_eval(value)
     except (ValueError, SyntaxError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE with a Python literal") from error
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=VALUE with a Python literal or a dtype"
+        ) from error
 
 
 def optimizer_class(reference: str) -> type["Optimizer"]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from optim_compile.errors import first_line
 
-from ..measuring.cells import LAYOUTS, NO_OPTION, OPTIONS, OUR_PATHS, PATH_GROUPS, PATHS, Cell
+from ..measuring.cells import LAYOUTS, NO_OPTION, OPTIONS, OUR_PATHS, PATH_GROUPS, PATHS, PEERS, Cell
 from ..measuring.parameter_sets import CHANGING_SETS, EMBEDDINGS, SETS
 from ..measuring.results import Run
 from .arguments import (
@@ -140,8 +140,8 @@ def _measured(args: argparse.Namespace, console: "Console") -> tuple[Run, bool]:
     paths = {path for name in chosen for path in PATH_GROUPS.get(name, (name,))}
     threads = _parsed("--threads", positive, args.threads)
     (rounds,) = _parsed("--rounds", positive, [args.rounds or str(_ROUNDS)])
-    if "heavyball" in paths and not find_spec("heavyball"):
-        raise UsageError("--paths heavyball needs HeavyBall: pip install heavyball")
+    if missing := [peer for peer in PEERS if peer in paths and not find_spec(peer)]:
+        raise UsageError(f"--paths {missing[0]} needs that package: pip install {missing[0]}")
 
     import torch
 

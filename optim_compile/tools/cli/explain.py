@@ -11,6 +11,7 @@ from optim_compile.errors import first_line
 
 from ..explaining.report import Report
 from ..harness.findings import FAULT_KINDS
+from ..measuring.cells import OPTIONS
 from ..measuring.parameter_sets import SETS, shapes_of
 from .arguments import (
     DTYPES,
@@ -38,7 +39,13 @@ _SCHEDULERS: dict[str, tuple[str, dict[str, float]]] = {
     "onecycle": ("OneCycleLR", {"max_lr": 1e-3, "total_steps": 1000}),
     "constant": ("ConstantLR", {"factor": 1.0}),
 }
-_CLASS_ONLY_FLAGS = ("arg", "params", "scheduler", "dtype", "device")
+_CLASS_ONLY_FLAGS = ("arg", "option", "params", "scheduler", "dtype", "device")
+
+
+def _options(text: str) -> list[str]:
+    if unknown := [name for name in text.split("+") if name not in OPTIONS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(OPTIONS)}")
+    return text.split("+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help="pkg.mod:Class, or script.py with its own arguments after --")
     add("--arg", type=keyword, action="append", default=[], metavar="NAME=VALUE", help="for the constructor")
     add("--params", choices=SETS, help="the parameter set; default: rl")
+    add("--option", type=_options, help=f"{', '.join(OPTIONS)}; clip+ema means both")
     add("--dtype", choices=DTYPES, help="default: float32")
     add("--device", help="default: cpu")
     add("--scheduler", choices=_SCHEDULERS, help="default: a learning rate that shrinks each step")
@@ -68,7 +76,10 @@ def _scheduler(name: str, optimizer: "Optimizer") -> "LRScheduler":
 def _of_class(args: argparse.Namespace) -> list[Report]:
     import torch
 
+    from optim_compile.optimizers.compiling import compile
+
     from ..explaining.run import explain
+    from ..measuring.recipes import keywords_of
 
     if args.script_arguments or args.stop_after:
         raise UsageError("script arguments and --stop-after go with a script")
@@ -79,6 +90,8 @@ def _of_class(args: argparse.Namespace) -> list[Report]:
         "the parameters", lambda: [torch.nn.Parameter(v.to(args.device, dtype)) for v in values]
     )
     optimizer = constructed(args.target, lambda: cls(params, **dict(args.arg)))
+    if args.option:
+        constructed(args.target, lambda: compile(optimizer, **keywords_of(args.option)))
     scheduler = _scheduler(args.scheduler, optimizer) if args.scheduler else None
     return [explain(optimizer, scheduler=scheduler, steps=args.steps, stock=args.stock, code=args.code)]
 

@@ -31,6 +31,8 @@ def _copy_parameter(param: Tensor, memo: Memo) -> None:
         new = memo[id(param)] = Parameter(data) if isinstance(param, Parameter) else data
         vars(new).update(vars(param))
         new.requires_grad_(param.requires_grad)
+        if param.is_leaf and param.grad_dtype is not param.dtype:
+            new.grad_dtype = param.grad_dtype
         new.grad = None if param.grad is None else copy.deepcopy(param.grad.detach(), memo)
 
 
@@ -81,7 +83,8 @@ def _gradient_setter(optimizer: Optimizer, pattern: Sequence[bytes]) -> Callable
     """The first step has the user's gradients, if any. Later ones are random, in the same layout."""
     params, rule = params_of(optimizer), rule_of(type(optimizer))
     grads, device = [param.grad for param in params], params[0].device
-    dtypes = [param.dtype for param in params]  # A run in float64 must get the very same numbers.
+    # A run in float64 must get the very same numbers.
+    dtypes = [param.grad_dtype or param.dtype for param in params]
     pattern = pattern or [usual_gradients(params)]
 
     @torch.no_grad()
@@ -101,7 +104,7 @@ def _gradient_setter(optimizer: Optimizer, pattern: Sequence[bytes]) -> Callable
                 values = core.sparse_parts(grad)[1] if grad.is_sparse else grad
                 draw = torch.rand(values.shape, generator=generator, device=device).sub_(0.5)
                 values.copy_(draw.sign().add_(draw).mul_(0.1))  # Near zero, rounding would decide a sign.
-            param.grad = grad.to(param.dtype)
+            param.grad = grad.to(param.grad_dtype or grad.dtype)
 
     return set_gradients
 
@@ -180,7 +183,7 @@ class Replicator:
         for param in trial.params:
             param.grad = None
             if param.is_floating_point():
-                param.data = param.data.double()
+                param.data, param.grad_dtype = param.data.double(), torch.float64
             state = trial.optimizer.state.get(param, {})
             state.update({key: _widened(value) for key, value in state.items()})
         return trial

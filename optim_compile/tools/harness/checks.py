@@ -138,7 +138,9 @@ class ConfigCheck:
 
     @cached_property
     def _problem(self) -> ToyProblem:
-        config, problem = self._config, replace(self._config.problem, dtype=self._dtype)
+        config, problem = self._config, self._config.problem
+        if problem.dtype is torch.float32 or self._dtype is not torch.float32:  # Some need half precision.
+            problem = replace(problem, dtype=self._dtype)
         return problem if rule_of(config.cls) or config.stock else problem.suited_to(self._maker(config.cls))
 
     @cached_property

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from optim_compile import optimizers
 from optim_compile.optimizers.base import RuleOptimizer
 from optim_compile.rules.options import OptionKeywords
+from optim_compile.rules.packed import LEAST_CODED_SIZE
 
 from .problem import ToyProblem
 
@@ -48,6 +49,8 @@ def _label(key: str, value: object) -> str:
     first = value[0] if isinstance(value, tuple) else value
     if isinstance(first, AsTensor):
         return f"tensor_{key}"
+    if isinstance(value, torch.dtype):
+        return f"{key}_{value}".replace("dtype_torch.", "")
     return value if isinstance(value, str) else key
 
 
@@ -71,7 +74,11 @@ class Config:
 
     @property
     def problem(self) -> ToyProblem:
-        return _PROBLEMS.get(self.stock.__name__ if self.stock else "", ToyProblem())
+        problem = _PROBLEMS.get(self.stock.__name__ if self.stock else "", ToyProblem())
+        arguments = self.fixed | self.options
+        if arguments.get("state_dtype") is torch.int8:  # Only a large tensor gets such state.
+            problem = replace(problem, shapes=(*problem.shapes[:-1], (LEAST_CODED_SIZE // 61 + 1, 61)))
+        return replace(problem, dtype=torch.bfloat16) if arguments.get("master_weights") else problem
 
     def arguments(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Arguments:
         return {key: _realized(value, device, dtype) for key, value in (self.fixed | self.options).items()}
@@ -99,6 +106,8 @@ _MOMENTUM_DECAY: Arguments = {"momentum_decay": 6e-3}
 _BETAS: Arguments = {"betas": (0.8, 0.9)}
 _EPS: Arguments = {"eps": 1e-3}
 _CLIP: Arguments = {"max_grad_norm": 1.0}
+_INT8: Arguments = {"state_dtype": torch.int8}
+_MASTER: Arguments = {"master_weights": True}
 _TENSOR_LR: Arguments = {"lr": AsTensor(1e-3)}
 _TENSOR_BETAS: Arguments = {"betas": (AsTensor(0.9), AsTensor(0.99))}
 _SHAPED_BETAS: Arguments = {"betas": (AsTensor(0.9, (1, 1, 1)), AsTensor(0.99, (1, 1)))}
@@ -132,7 +141,15 @@ _OPTIONS: dict[str, list[Arguments]] = {
         {"lr": 0.1, "lr_decay": 0.5} | _DECAY,
     ],
     "Adam": [*_ADAM, _DECAY | _DECOUPLED],
-    "AdamW": [*_ADAM, _CLIP, {"ema_decay": 0.9}, _CLIP | {"skip_nonfinite": True, "ema_decay": 0.9}],
+    "AdamW": [
+        *_ADAM,
+        _CLIP,
+        {"ema_decay": 0.9},
+        _CLIP | {"skip_nonfinite": True, "ema_decay": 0.9},
+        _INT8,
+        _MASTER,
+        _INT8 | _MASTER | _CLIP | {"ema_decay": 0.9},
+    ],
     "Adamax": [
         {"lr": 0.1},
         _BETAS,
@@ -161,6 +178,7 @@ _OPTIONS: dict[str, list[Arguments]] = {
         {"caution": True},
         {"decoupled_decay": True},
         {"decoupled_decay": True, "corrected_weight_decay": True},
+        _INT8 | _MASTER,
     ],
     "LBFGS": [
         {"lr": 0.01},
@@ -169,7 +187,7 @@ _OPTIONS: dict[str, list[Arguments]] = {
         _MAXIMIZE,
         {"line_search_fn": "strong_wolfe"} | _MAXIMIZE,
     ],
-    "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY],
+    "Lion": [_BETAS, _TENSOR_LR | _TENSOR_BETAS | _DECAY, _INT8],
     "Muon": [
         {"lr": 0.01},
         {"weight_decay": 0.2},

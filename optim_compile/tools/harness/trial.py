@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_compile.errors import FallbackWarning
-from optim_compile.frontend.checkpoints import with_integer_counters
+from optim_compile.frontend.checkpoints import as_saved
 from optim_compile.frontend.inner_optimizers import inner_optimizers
 from optim_compile.frontend.optimizer import stepper_of
 from optim_compile.recording.traced_stepper import TracedStepper
+from optim_compile.rules.options import REMAINDER
+from optim_compile.rules.packed import master_of
 from optim_compile.step.stepper import Stepper, optimizer_of
 
 from .launches import CLOSURE_RANGE, Launches, count_launches
@@ -108,9 +110,10 @@ class Trial:
     def saved_state(self, param: Tensor) -> dict[str, object]:
         """Returns a parameter's state as a checkpoint would hold it."""
         stepper = stepper_of(self.optimizer)
-        return with_integer_counters(
-            stepper.state_rule if stepper else None, self.optimizer.state.get(param, {})
-        )
+        state = as_saved(stepper.state_rule if stepper else None, self.optimizer.state.get(param, {}))
+        if isinstance(state.get(REMAINDER), Tensor) and param.dtype is torch.bfloat16:
+            return state | {REMAINDER: master_of(param, state)}  # Its bits alone have no tolerance.
+        return state
 
     @torch.profiler.record_function(CLOSURE_RANGE)
     def _closure(self) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from optim_compile.frontend.optimizer import SteppedOptimizer
 from optim_compile.optimizers import compiling
 
 from ..harness.trial import Step
-from .cells import LAYOUTS, OUR_PATHS, Cell
-from .parameter_sets import EMBEDDINGS, shapes_of
-from .recipes import MAX_NORM, by_hand, keywords_of
+from .cells import LAYOUTS, OUR_PATHS, PEERS, STORAGE_OPTIONS, Cell
+from .parameter_sets import CHANGING_SETS, EMBEDDINGS, shapes_of
+from .recipes import MAX_NORM, by_hand, keywords_of, master_copies, through_copies
 from .workloads import Builder, Params
 
 
@@ -93,8 +94,14 @@ class Algorithm:
             return "torch's recipe for an average cannot follow parameters that are replaced"
         if cell.params in ("experts-start", "experts", "unfreezing") and "ema" in cell.options:
             return "torch's recipe would average every parameter, and ours only those with a gradient"
-        if rule is None and {"bf16-state", "stochastic"}.intersection(cell.options):
-            return "narrow state and stochastic rounding need an optimizer with a rule"
+        if rule is None and set(STORAGE_OPTIONS).intersection(cell.options):
+            return "narrow state, master weights and stochastic rounding need an optimizer with a rule"
+        if {"bf16-state", "int8-state"}.issubset(cell.options):
+            return "the state has one dtype"
+        if "master" in cell.options and cell.dtype not in ("bfloat16", "float16"):
+            return "master weights need --dtype bfloat16 or float16"
+        if "master" in cell.options and (is_sparse or cell.params in CHANGING_SETS):
+            return "torch's recipe for master weights needs the same dense gradients at each step"
         if "stochastic" in cell.options and cell.dtype != "bfloat16":
             return "stochastic rounding needs --dtype bfloat16"
         return None
@@ -110,8 +117,8 @@ class Algorithm:
 
         cls: Callable[..., Optimizer] | None
         way = path.removeprefix("torch-")
-        if path == "heavyball":
-            cls = import_module("heavyball").AdamW if self.ours is optimizers.AdamW else None
+        if path in PEERS:
+            cls = resolve_name(PEERS[path]) if self.ours is optimizers.AdamW else None
             arguments.setdefault("weight_decay", 0.01)
         elif path == "compile":
             cls = self.stock if self.ours is None or (self.stock and self.library == "torch") else self.ours
@@ -133,8 +140,11 @@ class Algorithm:
                 optimizer = cls(params, **arguments | keywords)
                 step = optimizer.step
             else:
-                optimizer = cls(params, **arguments)
+                stepped = master_copies(params) if "master" in options else params
+                optimizer = cls(stepped, **arguments)
                 step = by_hand(optimizer, options, foreach=way != "for-loop")
+                if "master" in options:
+                    step = through_copies(step, params, stepped)
             return optimizer, torch.compile(step) if path in ("torch.compile", "torch-compiled") else step
 
         return build

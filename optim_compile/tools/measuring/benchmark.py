@@ -22,7 +22,7 @@ from .workloads import ChangingWorkload, workload_of
 
 _WARM_STEPS, _WARM_STEPS_IF_TRACED = 3, 12  # Work at every tenth step needs a trace of its own.
 # These compile again for new shapes, gradients or optimizers, so no warming keeps that out of the time.
-_RECOMPILING_PATHS = ("torch-compiled", "heavyball")
+_RECOMPILING_PATHS = ("torch-compiled", "heavyball", "torchao")
 
 
 def _processor() -> str:

@@ -4,15 +4,23 @@ from typing import NamedTuple
 
 LAYOUTS = ("contiguous", "channels_last", "misaligned")
 NO_OPTION = "none"
-OPTIONS = ("clip", "skip", "ema", "bf16-state", "stochastic")
+STORAGE_OPTIONS = ("bf16-state", "int8-state", "master", "stochastic")
+OPTIONS = ("clip", "skip", "ema", *STORAGE_OPTIONS)
 
 FLOOR = "floor"
 EAGER_PATHS = ("for-loop", "foreach")
 KERNEL_PATHS = ("fused", "compile", "torch.compile")
 OUR_PATHS = EAGER_PATHS + KERNEL_PATHS
 TORCH_PATHS = ("torch-for-loop", "torch-foreach", "torch-fused", "torch-compiled")
-PATHS = (*OUR_PATHS, *TORCH_PATHS, "heavyball")
-# Stock `torch.compile` and HeavyBall compile for up to minutes a cell, so they are in no group.
+# Other libraries' AdamW, by the package that has it. Those of bitsandbytes and torchao keep 8-bit state.
+PEERS = {
+    "heavyball": "heavyball:AdamW",
+    "deepspeed": "deepspeed.ops.adam:DeepSpeedCPUAdam",
+    "bitsandbytes": "bitsandbytes.optim:AdamW8bit",
+    "torchao": "torchao.optim:AdamW8bit",
+}
+PATHS = (*OUR_PATHS, *TORCH_PATHS, *PEERS)
+# Stock `torch.compile` and some peers compile for up to minutes a cell, so they are in no group.
 PATH_GROUPS = {
     "default": OUR_PATHS + TORCH_PATHS[:3],
     "eager": EAGER_PATHS + TORCH_PATHS[:2],

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from .cells import FLOOR, KERNEL_PATHS, OUR_PATHS, TORCH_PATHS
+from .cells import FLOOR, KERNEL_PATHS, OUR_PATHS, PEERS, TORCH_PATHS
 from .results import CellResult, Run
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 10, 5
@@ -55,7 +55,7 @@ def _draw_times(axes: Axes, result: CellResult, paths: list[str]) -> None:
 
 
 def _panels(results: list[CellResult], titles: list[str]) -> tuple[Figure, str]:
-    order = (*TORCH_PATHS, "heavyball", *OUR_PATHS)
+    order = (*TORCH_PATHS, *PEERS, *OUR_PATHS)
     paths = [path for path in order if any(path in result.seconds for result in results)]
     library = " / ".join(dict.fromkeys(result.library for result in results))
     labels = [_our_label(p) if p in OUR_PATHS else p.replace("torch-", f"{library} ") for p in paths]

@@ -1,10 +1,11 @@
 """Each option of a cell twice: as our keywords, and as a user of torch would write it by hand."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optim_compile.rules.transforms import start_average
@@ -17,12 +18,35 @@ _KEYWORDS: dict[str, dict[str, Any]] = {
     "skip": {"skip_nonfinite": True},
     "ema": {"ema_decay": DECAY},
     "bf16-state": {"state_dtype": torch.bfloat16},
+    "int8-state": {"state_dtype": torch.int8},
+    "master": {"master_weights": True},
     "stochastic": {"stochastic_rounding": True},
 }
 
 
 def keywords_of(options: Collection[str]) -> dict[str, Any]:
     return {name: value for option in options for name, value in _KEYWORDS[option].items()}
+
+
+def master_copies(params: Sequence[Any]) -> list[Tensor]:
+    """Float32 parameters with gradients of their own."""
+    copies: list[Tensor] = [Parameter(param.detach().float()) for param in params]
+    for copy in copies:
+        copy.grad = torch.zeros_like(copy)
+    return copies
+
+
+def through_copies(step: Step, params: Sequence[Any], copies: Sequence[Any]) -> Step:
+    """Widens the gradients, steps the copies, and rounds those into the parameters."""
+    grads: list[Any] = [copy.grad for copy in copies]
+
+    @torch.no_grad()
+    def whole_step() -> None:
+        torch._foreach_copy_(grads, [param.grad for param in params])
+        step()
+        torch._foreach_copy_(list(params), list(copies))
+
+    return whole_step
 
 
 def by_hand(optimizer: Optimizer, options: Collection[str], foreach: bool) -> Step:
