@@ -100,18 +100,21 @@ def seconds_a_step(labels: list[str], name: str, rounds: int) -> dict[str, float
 def plot(seconds: dict[str, float], memory: dict[str, float], name: str, destination: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter, ScalarFormatter
+    from matplotlib.ticker import LogLocator
 
     with rc_context({"font.size": 9, "svg.hashsalt": "optim_compile"}):
         figure = Figure(figsize=(7.5, 4.5), layout="constrained")
         axes = figure.add_subplot(yscale="log", xlabel="Peak bytes a parameter", ylabel="Milliseconds a step")
-        for number, (label, own) in enumerate(seconds.items()):
-            colour, point = "#1f6feb" if label.startswith("ours") else "#57606a", (memory[label], own * 1e3)
-            axes.plot(*point, "o", color=colour)
-            offset = 5, 5 if number % 2 else -11
-            axes.annotate(label, point, xytext=offset, textcoords="offset points", color=colour)
-        axes.set(xlim=(0, 1.35 * max(memory.values())), ylim=(700 * min(seconds.values()), None))
-        axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        for (label, own), marker in zip(seconds.items(), "osD^v+xPo"):
+            style = (
+                {"color": "#1f6feb"}
+                if label.startswith("ours")
+                else {"color": "#57606a", "fillstyle": "none"}
+            )
+            axes.plot(memory[label], own * 1e3, marker, markersize=8, label=label, **style)
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        axes.set_xlim(0)
+        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(f"AdamW on {name}: lower and further left is better", loc="left", fontweight="bold")
         figure.savefig(destination, facecolor="white", metadata={"Date": None})
