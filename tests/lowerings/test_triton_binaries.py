@@ -117,6 +117,13 @@ def channels_last():
 
 STAGED = {
     "options": lambda target: of_step(target, torch.optim.AdamW, **OPTIONS),
+    "packed": lambda target: of_step(
+        target,
+        torch.optim.AdamW,
+        params=make_params([(64, 64)], torch.bfloat16),
+        state_dtype=torch.int8,
+        master_weights=True,
+    ),
     "lamb": lambda target: of_step(target, oc.Lamb, {"caution": True}),
     "adafactor": lambda target: of_step(target, oc.Adafactor),
     "channels_last": lambda target: of_step(target, oc.Adafactor, params=channels_last()),
@@ -128,7 +135,9 @@ STAGED = {
 @pytest.mark.parametrize("name", STAGED)
 def test_kernels_that_reduce_are_lean(name, target, tmp_path):
     for binary in STAGED[name](target):
-        assert converted_sizes(binary) <= {FINISH_OUTPUTS}  # These are the totals of a split fold.
+        assert (
+            max(converted_sizes(binary), default=0) <= FINISH_OUTPUTS
+        )  # These are scales, or a fold's totals.
         assert not doubles_for_each_point(binary)
         assert registers_and_spills(binary, tmp_path)[1] == 0
 

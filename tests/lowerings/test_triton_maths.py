@@ -180,4 +180,5 @@ def test_float64_powers_are_exact_as_ptx(tmp_path):
 
 def test_every_spelling_on_floats_runs_as_ptx():
     on_integers = {"noise_key", "noise", "round_by_low_bits", "round_by_high_bits"}
+    on_integers |= {"even_noise", "round_to_level", "with_remainder", "upper_half", "bits"}
     assert triton_ops._OPS.keys() - SPELLED.keys() - NARROWING.keys() == on_integers

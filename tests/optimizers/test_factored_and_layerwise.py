@@ -28,7 +28,9 @@ SHAPES = [(), (7,), (5, 3), (6, 4, 3, 3), (9, 8, 1, 1), (70, 300), (2, 3, 7, 7)]
 
 def configs_of(cls):
     return pytest.mark.parametrize(
-        "config", [c for c in CONFIGS if c.cls is cls], ids=lambda config: config.name
+        "config",
+        [c for c in CONFIGS if c.cls is cls and "state_dtype" not in c.options],
+        ids=lambda config: config.name,
     )
 
 

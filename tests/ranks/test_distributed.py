@@ -29,5 +29,8 @@ def test_every_case_on_two_ranks_and_then_their_checkpoint_on_one(tmp_path):
     on_two_ranks.load_checkpoint(model, optimizer, tmp_path / "nested", no_dist=True)
     masters, state = torch.load(tmp_path / "nested0.pt")
     torch.testing.assert_close(on_two_ranks.masters(optimizer, model), masters, rtol=0, atol=0)
-    torch.testing.assert_close(on_two_ranks.whole_state(optimizer), state, rtol=0, atol=1e-5)
+    # Only the ranks have widened their remainders.
+    torch.testing.assert_close(
+        on_two_ranks.whole_state(optimizer), state, rtol=0, atol=1e-5, check_dtype=False
+    )
     on_two_ranks.train_large(model, optimizer, [2], kernels=True)
