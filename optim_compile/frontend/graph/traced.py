@@ -43,8 +43,9 @@ _update_outside_graph = core.never_traced(ops.update)
 def _overrides(optimizer: Any, handle: Tensor) -> list[list[tuple[str, object]]]:
     """Reading them makes Dynamo guard them. So it leaves out the number of a decay, which may change."""
     names = [name for name in GROUP_OPTIONS if name not in ignored_keys(handle)]
+    # With torch 2.11, `name in group` would guard the value too.
     return [
-        [(name, None if name == "ema_decay" else group[name]) for name in names if name in group]
+        [(name, None if name == "ema_decay" else group[name]) for name in names if name in list(group)]
         for group in optimizer.param_groups
     ]
 
