@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.profiler import record_function
 
 import optim_compile as oc
+from optim_compile.runtime import cpp_compiler
 from optim_compile.runtime.backend import COMPILE_RANGE, LAUNCH_RANGES
 from optim_compile.tools.harness.configs import CONFIGS
 from optim_compile.tools.harness.launches import count_launches
@@ -287,6 +289,13 @@ class Recipe:
             )
         if hasattr(ours, "grad_norm"):
             torch.testing.assert_close(ours.grad_norm, self.norm, equal_nan=True, check_device=False)
+
+
+def command_of(compiler):
+    """Skips the test if the compiler is not installed."""
+    name, *options = compiler.split()
+    command = cpp_compiler.zig_command() if name == "zig" else shutil.which(name) and [name]
+    return [*command, *options] if command else pytest.skip(f"needs {name}")
 
 
 def run_python(script, **options):

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
+is_initialized: Callable[[], bool] = dist.is_initialized if dist.is_available() else bool
 before_every_step = register_optimizer_step_pre_hook
 shard_of = attrgetter("_local_tensor")
 sharding_of = attrgetter("_spec")  # equal only for one mesh, placement, dtype and global shape

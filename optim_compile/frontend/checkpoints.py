@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optim_compile.adapters.distributed import is_initialized
 from optim_compile.adapters.tracing import is_fake, map_leaves
 from optim_compile.rules.group_options import with_own_overrides
 from optim_compile.rules.options import EMA, MASTER_KEYS, NOISE_COUNTER, REMAINDER, StepOptions
@@ -57,14 +58,10 @@ def _with_integer_counters(rule: Rule, state: dict[str, Any]) -> dict[str, Any]:
     return state | integers if integers else state
 
 
-def _has_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _with_wide_remainder(state: dict[str, Any]) -> dict[str, Any]:
     """Neither gloo nor NCCL can send int16, so a checkpoint of that could not be gathered or broadcast."""
     is_narrow = getattr(state.get(REMAINDER), "dtype", None) is torch.int16
-    return state | {REMAINDER: state[REMAINDER].int()} if is_narrow and _has_ranks() else state
+    return state | {REMAINDER: state[REMAINDER].int()} if is_narrow and is_initialized() else state
 
 
 def as_saved(rule: Rule | None, state: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optim_compile.adapters import core
-from optim_compile.adapters.distributed import sharding_of
+from optim_compile.adapters.distributed import is_initialized, sharding_of
 
 from .layout import Layout
 from .peers import Peers
 from .refusals import HostCopy
 from .roll_call import RollCall
-
-_is_initialized: Callable[[], bool] = dist.is_initialized if dist.is_available() else bool
 
 
 class Team:
@@ -35,7 +33,7 @@ class Team:
 
     def may_have_ranks(self) -> bool:
         """This is all that a step without `torch.distributed` pays."""
-        return self.process_group is not None or _is_initialized()
+        return self.process_group is not None or is_initialized()
 
     def _shardings_of(self, params: Sequence[Tensor]) -> list[object]:
         return list(map(sharding_of, map(params.__getitem__, self.layout.dtensors)))

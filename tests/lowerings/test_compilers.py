@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import command_of
 
 from optim_compile.lowerings.cpp import layout, printer
 from optim_compile.lowerings.ir import table
@@ -110,13 +110,6 @@ class Work:
 
     def bits(self):
         return [tensor.view(torch.uint8).numpy().tobytes() for tensor in self.tensors]
-
-
-def command_of(compiler):
-    """Skips the test if the compiler is not installed."""
-    name, *options = compiler.split()
-    command = cpp_compiler.zig_command() if name == "zig" else shutil.which(name) and [name]
-    return [*command, *options] if command else pytest.skip(f"needs {name}")
 
 
 @cache

@@ -3,7 +3,6 @@
 import math
 import platform
 import shlex
-import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +11,7 @@ from emulated_card import ORDERS, emulated_card
 from support import (
     NAMES,
     assert_same,
+    command_of,
     device_of,
     every_backend,
     every_path,
@@ -26,7 +26,7 @@ from torch.nn import Parameter
 
 import optim_compile as oc
 from optim_compile.lowerings.ir import packing
-from optim_compile.runtime import cpp_compiler, kernels
+from optim_compile.runtime import kernels
 
 INT8, MASTER = {"state_dtype": torch.int8}, {"master_weights": True}
 RULES = [*NAMES, "Lion", "Lamb", "Adafactor"]
@@ -237,9 +237,7 @@ def test_kernels_write_and_read_the_codes_of_eager_for_any_value(path):
     "compiler", ["clang++", "zig", *["g++ -mno-avx2"] * (platform.machine() == "x86_64")]
 )
 def test_so_do_those_of_other_compilers_and_processors(compiler, monkeypatch):
-    name = compiler.split()[0]
-    command = cpp_compiler.zig_command() if name == "zig" else shutil.which(name) and compiler.split()
-    monkeypatch.setenv("CXX", shlex.join(command or pytest.skip(f"needs {name}")))
+    monkeypatch.setenv("CXX", shlex.join(command_of(compiler)))
     monkeypatch.setattr(kernels, "_loaded", {})
     assert_codes_of_eager("compiled")
     test_master_weights_clip_skip_and_average_as_float32_does(INT8, "compiled")

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -91,7 +90,7 @@ def instances_of(cls: type) -> list[Any]:
 
 
 def check_not_replicated(params: Sequence[Tensor]) -> None:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not distributed.is_initialized():
         return
     own = set(map(id, params))
     for model in instances_of(DistributedDataParallel):

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import distributed
 from torch.autograd import profiler, profiler_legacy
 from torch.autograd.profiler_util import FunctionEvent
 
+from optim_compile.adapters.distributed import is_initialized
 from optim_compile.runtime.backend import COMPILE_RANGE, LAUNCH_RANGES, UPLOAD_RANGE
 
 from .counts import EAGER, Count
@@ -65,8 +65,7 @@ def count_launches() -> Iterator[Launches]:
     """The result is filled in when the block ends."""
     launches = Launches()
     # The newer profiler writes to stderr at each start and stop, but only it can follow a collective.
-    is_distributed = distributed.is_available() and distributed.is_initialized()
-    profile: Any = (profiler if is_distributed else profiler_legacy).profile()
+    profile: Any = (profiler if is_initialized() else profiler_legacy).profile()
     with profile:
         yield launches
     for event in profile.function_events:
